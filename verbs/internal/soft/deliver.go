@@ -1,0 +1,110 @@
+package soft
+
+import "github.com/xprtrdma/xprtrdma/verbs"
+
+type completion struct {
+	done func(*verbs.WC)
+	wc   verbs.WC
+}
+
+// A completionQueue holds completions until the one goroutine that is
+// delivering runs their handlers: the reader at the end of its batch, or else
+// a goroutine started for the purpose.
+type completionQueue struct {
+	pending, spare []completion
+	inBatch        bool
+	delivering     bool
+	held           bool // see Hold
+	run            func()
+}
+
+// complete queues a successful completion for the caller to fill in.
+func (q *QP) complete(done func(*verbs.WC), cid verbs.CID) *verbs.WC {
+	c := &q.cq
+	c.pending = append(c.pending, completion{})
+	e := &c.pending[len(c.pending)-1]
+	e.done, e.wc.CID = done, cid
+	if !c.inBatch && !c.delivering {
+		c.delivering = true
+		go c.run()
+	}
+	return &e.wc
+}
+
+// BeginBatch makes completions and posted requests wait for EndBatch, which
+// must follow without any blocking in between. Mu may be dropped meanwhile.
+// Only one goroutine, the reader, makes batches on a queue pair.
+func (q *QP) BeginBatch() {
+	q.cq.inBatch = true
+	q.batching.Store(true)
+}
+
+// EndBatch runs the handlers and then writes, dropping Mu to do so.
+func (q *QP) EndBatch() {
+	c := &q.cq
+	c.inBatch = false
+	if c.delivering {
+		return // and that goroutine will write too
+	}
+	c.delivering = true
+	q.deliver()
+}
+
+func (q *QP) deliverAlone() {
+	q.Mu.Lock()
+	q.deliver()
+	q.Mu.Unlock()
+}
+
+// deliver runs handlers and writes what they post, until neither is left. The
+// caller has set delivering.
+func (q *QP) deliver() {
+	c := &q.cq
+	for round := 0; ; round++ {
+		for c.held {
+			q.idle.Wait()
+		}
+		if len(c.pending) > 0 {
+			if round == maxDeliveryRounds {
+				go c.run() // handlers that keep posting must not keep the reader
+				return
+			}
+			q.runHandlers()
+		}
+		if q.batching.Load() != c.inBatch {
+			q.batching.Store(c.inBatch)
+		}
+		if c.inBatch && len(c.pending) == 0 {
+			break // the reader's EndBatch takes over
+		}
+		if q.claim() {
+			q.write()
+		}
+		if len(c.pending) == 0 {
+			break
+		}
+	}
+	c.delivering = false
+	if q.err != nil {
+		q.idle.Broadcast()
+	}
+}
+
+const maxDeliveryRounds = 8
+
+func (q *QP) runHandlers() {
+	c := &q.cq
+	batch := c.pending
+	c.pending, c.spare = c.spare, nil
+	if !q.batching.Load() {
+		q.batching.Store(true)
+	}
+	q.Mu.Unlock()
+	for i := range batch {
+		if e := &batch[i]; e.done != nil {
+			e.done(&e.wc)
+		}
+	}
+	q.Mu.Lock()
+	c.spare = batch[:0]
+}

@@ -1,0 +1,142 @@
+package soft
+
+import "runtime"
+
+// Progress is the outcome of Wire.Transmit.
+type Progress uint8
+
+const (
+	// Idle says that nothing more can be sent until something calls Wake or
+	// posts. It must hold for the state as it is when Transmit returns.
+	Idle Progress = iota
+	// More says that another Transmit has work to do.
+	More
+	// Blocked says that the socket is full.
+	Blocked
+)
+
+// maxWrites bounds the writes that a poster or the reader makes before it
+// hands over to a flusher goroutine.
+const maxWrites = 4
+
+type transmitter struct {
+	wanted  bool // there may be something to send
+	writing bool // a goroutine has the right to write
+	blocked bool
+	pinned  bool
+	pins    uint64 // counts Unpins, to tell the regions of the current write
+	run     func()
+}
+
+// Wake notes that the wire has something of its own to send, such as a Read
+// response. EndBatch or Kick sends it.
+func (q *QP) Wake() { q.tx.wanted = true }
+
+// Kick writes now, unless another goroutine is about to. It may drop Mu.
+func (q *QP) Kick() {
+	if !q.batching.Load() && q.claim() {
+		q.write()
+	}
+}
+
+// Flush implements verbs.QP.
+func (q *QP) Flush(more bool) {
+	if q.batching.Load() {
+		return
+	}
+	q.Mu.Lock()
+	if !q.batching.Load() && q.claim() {
+		if more {
+			q.Mu.Unlock()
+			runtime.Gosched()
+			q.Mu.Lock()
+		}
+		q.write()
+	}
+	q.Mu.Unlock()
+}
+
+// claim takes the right to write, if there is work and nobody has it.
+func (q *QP) claim() bool {
+	if !q.tx.wanted || q.tx.writing || q.err != nil {
+		return false
+	}
+	q.tx.writing = true
+	return true
+}
+
+// write uses the right to write, and gives it up or passes it to a flusher.
+func (q *QP) write() {
+	for range maxWrites {
+		if !q.transmit() {
+			return
+		}
+		if q.tx.blocked {
+			break
+		}
+	}
+	go q.tx.run()
+}
+
+// transmit makes one write. It gives up the right to write and returns false
+// when nothing is left.
+func (q *QP) transmit() bool {
+	t := &q.tx
+	if q.err == nil {
+		p := q.wire.Transmit()
+		t.blocked = p == Blocked
+		if p != Idle {
+			return true
+		}
+	}
+	t.wanted, t.writing = false, false
+	if q.err != nil {
+		q.idle.Broadcast()
+	}
+	return false
+}
+
+func (q *QP) flusher() {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	for {
+		if q.tx.blocked && q.err == nil {
+			q.Mu.Unlock()
+			q.wire.WaitWritable()
+			q.Mu.Lock()
+		}
+		if !q.transmit() {
+			return
+		}
+	}
+}
+
+// Pin drops Mu for one non-blocking system call. Until Unpin, the caller may
+// read the buffers of requests that have not retired and those that it got
+// from Source in this Transmit, but not the WQEs themselves. If one of those
+// keys is invalidated or the queue pair fails meanwhile, no handler hears of
+// it before Unpin.
+func (q *QP) Pin() {
+	q.tx.pinned = true
+	q.Mu.Unlock()
+}
+
+// Unpin takes Mu again, which the caller does not hold. The queue pair may
+// have failed meanwhile.
+func (q *QP) Unpin() {
+	q.Mu.Lock()
+	q.tx.pinned = false
+	q.tx.pins++
+	if q.cq.held {
+		q.cq.held = false
+		q.idle.Broadcast()
+	}
+}
+
+// Hold keeps completions from their handlers until the pinned write, if there
+// is one, has ended.
+func (q *QP) Hold() {
+	if q.tx.pinned {
+		q.cq.held = true
+	}
+}

@@ -1,0 +1,102 @@
+// Package spin decides when a reader may poll before it sleeps.
+//
+// Polling saves a wake-up, which is most of a small call's latency, but burns
+// a core. So a reader polls only while its recent waits were short and a core
+// is spare, and an idle connection uses no CPU.
+package spin
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// limit is the longest poll.
+	limit = 50 * time.Microsecond
+
+	// maxSkip is the most waits that a reader sleeps through before it tries
+	// polling again.
+	maxSkip = 1024
+)
+
+// pollers counts the readers of this process that are polling.
+var pollers atomic.Int32
+
+// A Policy holds one reader's history. The zero value is ready, and belongs to
+// one goroutine. A reader uses it like this:
+//
+//	for !tryRead() {
+//		if !p.Again() {
+//			sleepUntilReadable()
+//		}
+//	}
+//	p.Got()
+type Policy struct {
+	// Off forbids polling.
+	Off bool
+
+	start   time.Time // of the current wait, if waiting
+	waiting bool
+	polling bool
+	short   bool // the last wait that ended in sleep was short enough to poll for
+	skip    int  // waits to sleep through before polling again
+	backoff int
+	procs   int32
+}
+
+// Again is called after a try that found nothing. It reports whether to try
+// again at once; if so, it has yielded to the goroutines that were runnable.
+func (p *Policy) Again() bool {
+	if p.Off {
+		return false
+	}
+	if !p.waiting {
+		p.waiting, p.start = true, time.Now()
+		p.polling = p.admit()
+	} else if p.polling && time.Since(p.start) > limit {
+		p.stop()
+		p.skip, p.backoff = p.backoff, min(2*p.backoff+1, maxSkip)
+	}
+	if p.polling {
+		runtime.Gosched()
+	}
+	return p.polling
+}
+
+func (p *Policy) admit() bool {
+	if !p.short {
+		return false
+	}
+	if p.skip > 0 {
+		p.skip--
+		return false
+	}
+	if p.procs == 0 {
+		p.procs = int32(min(runtime.GOMAXPROCS(0), runtime.NumCPU()))
+	}
+	if pollers.Add(1) > p.procs/2 {
+		pollers.Add(-1)
+		return false
+	}
+	return true
+}
+
+func (p *Policy) stop() {
+	p.polling = false
+	pollers.Add(-1)
+}
+
+// Got ends a wait. Call it after every try that found something, and when the
+// reader ends.
+func (p *Policy) Got() {
+	switch {
+	case p.polling:
+		p.stop()
+		p.backoff /= 2
+	case p.waiting:
+		// A wait that slept includes the wake-up that polling would save.
+		p.short = time.Since(p.start) < 4*limit
+	}
+	p.waiting = false
+}

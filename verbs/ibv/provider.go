@@ -1,0 +1,81 @@
+package ibv
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+// ErrNoDevice says that the host has no usable RDMA device, or none that has
+// or reaches the address. Another provider may still work.
+var ErrNoDevice = errors.New("no RDMA device")
+
+// A Provider moves work requests through RDMA devices. It holds a device only
+// while a connection or a listener uses it, and so needs no Close.
+type Provider struct {
+	cfg Config
+	sys system
+}
+
+var _ verbs.Provider = (*Provider)(nil)
+
+// New returns a provider. cfg may be nil. New touches no device: a missing
+// device and a bad setting are reported by Resolve and Listen.
+func New(cfg *Config) *Provider {
+	p := new(Provider)
+	if cfg != nil {
+		p.cfg = *cfg
+		p.cfg.CompletionVectors = slices.Clone(cfg.CompletionVectors)
+	}
+	return p
+}
+
+// Name returns "ibv".
+func (*Provider) Name() string { return "ibv" }
+
+// Resolve implements [verbs.Provider]. If no device reaches addr, the error
+// matches [ErrNoDevice].
+func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	if err := p.cfg.validate(); err != nil {
+		return nil, err
+	}
+	return p.resolve(ctx, addr, cfg)
+}
+
+// Listen implements [verbs.Provider]. An empty host means every device. If no
+// device has addr, the error matches [ErrNoDevice].
+func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, error) {
+	if err := p.cfg.validate(); err != nil {
+		return nil, err
+	}
+	return p.listen(ctx, addr)
+}
+
+// Alloc implements [verbs.Allocator]. The memory lies outside Go's heap. It
+// counts against RLIMIT_MEMLOCK once for each device that uses it.
+func (p *Provider) Alloc(size int) ([]byte, error) { return p.alloc(size) }
+
+// Free implements [verbs.Allocator].
+func (p *Provider) Free(buf []byte) { p.free(buf) }
+
+// A Device describes an RDMA device of this host.
+type Device struct {
+	Name     string // such as "mlx5_0"
+	Link     string // "InfiniBand", "RoCE" or "iWARP"
+	Firmware string // its version; empty for a software device
+	Active   bool   // at least one port is up
+
+	// Registration and Note are what [verbs.Info] says of a connection on this
+	// device, with the default Config.
+	Registration, Note string
+
+	// Err says why this process cannot use the device, and how to cure that.
+	// If it is not nil, only Name is set.
+	Err error
+}
+
+// Devices lists the host's RDMA devices. If there is none, the error matches
+// [ErrNoDevice].
+func Devices() ([]Device, error) { return devices() }

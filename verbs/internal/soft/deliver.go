@@ -65,7 +65,7 @@ func (q *QP) deliver() {
 			q.idle.Wait()
 		}
 		if len(c.pending) > 0 {
-			if round == maxDeliveryRounds {
+			if round >= maxDeliveryRounds {
 				go c.run() // handlers that keep posting must not keep the reader
 				return
 			}
@@ -80,7 +80,8 @@ func (q *QP) deliver() {
 		if q.claim() {
 			q.write()
 		}
-		if len(c.pending) == 0 {
+		// The write drops Mu, and a whole batch may have come and gone meanwhile.
+		if len(c.pending) == 0 && q.batching.Load() == c.inBatch {
 			break
 		}
 	}

@@ -45,6 +45,8 @@ func (q *QP) check(wr *verbs.SendWR) (int, error) {
 		return 0, fmt.Errorf("%w: %d send requests are outstanding", verbs.ErrQueueFull, caps.SendDepth)
 	case len(wr.SGL) > caps.MaxSGE:
 		return 0, invalid("%d buffers, and the limit is %d", len(wr.SGL), caps.MaxSGE)
+	case len(wr.SGL) > caps.MaxReadSGE && IsRead(wr.Op):
+		return 0, invalid("%d buffers in a %v, and the limit is %d", len(wr.SGL), wr.Op, caps.MaxReadSGE)
 	}
 	var length int64
 	for _, b := range wr.SGL {

@@ -84,6 +84,8 @@ type QP struct {
 	cq   completionQueue
 	tx   transmitter
 
+	lastFrom *verbs.Destination // shared by completions, so never changed in place
+
 	// batching mirrors "a batch or a delivery is running", whose end writes
 	// all that was posted meanwhile. Flush reads it without Mu.
 	batching atomic.Bool
@@ -176,10 +178,15 @@ func (q *QP) Drain() {
 	q.Mu.Lock()
 	defer q.Mu.Unlock()
 	q.Fail(net.ErrClosed)
-	for q.cq.delivering || len(q.cq.pending) > 0 || q.tx.writing {
+	for q.tx.writing {
 		q.idle.Wait()
 	}
+	// No buffer is in use now. Refusing posts from here on keeps a handler that
+	// posts again after each flush from holding up Close for ever.
 	q.state = stateClosed
+	for q.cq.delivering || len(q.cq.pending) > 0 {
+		q.idle.Wait()
+	}
 	q.keys.closeAll()
 }
 

@@ -28,6 +28,17 @@ func (q *QP) Receive(n int) *verbs.WC {
 	return wc
 }
 
+// ReceiveFrom is Receive for a datagram. It allocates only when the sender
+// changes.
+func (q *QP) ReceiveFrom(n int, from verbs.Destination) *verbs.WC {
+	if q.lastFrom == nil || *q.lastFrom != from {
+		q.lastFrom = new(from)
+	}
+	wc := q.Receive(n)
+	wc.From = q.lastFrom
+	return wc
+}
+
 // FailRecv completes the oldest Receive with an error status. The caller then
 // calls Fail, before it drops Mu.
 func (q *QP) FailRecv(status verbs.Status) { q.Receive(0).Status = status }

@@ -161,8 +161,12 @@ func (q *QP) advance() {
 // Retire completes the oldest request, which the wire has finished.
 //
 // If a pinned write might still be reading that request's buffers, as a
-// retransmission can, call Hold first.
+// retransmission can, call Hold first. Retire may fail the queue pair, by
+// releasing a local request that fails. In the error state it does nothing.
 func (q *QP) Retire() {
+	if q.err != nil {
+		return
+	}
 	w := *q.sq.at(q.sq.head)
 	if IsRead(w.Op) {
 		q.sq.reads--
@@ -188,7 +192,7 @@ func (q *QP) flushSends() {
 	for s.len() > 0 {
 		q.pop((*s.at(s.head)).status)
 	}
-	s.released = s.tail
+	s.released, s.reads, s.silent = s.tail, 0, 0
 }
 
 func (q *QP) pop(status verbs.Status) {

@@ -15,6 +15,10 @@ const (
 	// limit is the longest poll.
 	limit = 50 * time.Microsecond
 
+	// maxTries ends a poll when the clock stands still or ticks coarsely, as
+	// in a synctest bubble or on Windows.
+	maxTries = 1000
+
 	// maxSkip is the most waits that a reader sleeps through before it tries
 	// polling again.
 	maxSkip = 1024
@@ -39,6 +43,7 @@ type Policy struct {
 	start   time.Time // of the current wait, if waiting
 	waiting bool
 	polling bool
+	tries   int  // in the current poll
 	short   bool // the last wait that ended in sleep was short enough to poll for
 	skip    int  // waits to sleep through before polling again
 	backoff int
@@ -52,13 +57,14 @@ func (p *Policy) Again() bool {
 		return false
 	}
 	if !p.waiting {
-		p.waiting, p.start = true, time.Now()
+		p.waiting, p.start, p.tries = true, time.Now(), 0
 		p.polling = p.admit()
-	} else if p.polling && time.Since(p.start) > limit {
+	} else if p.polling && (p.tries >= maxTries || time.Since(p.start) > limit) {
 		p.stop()
 		p.skip, p.backoff = p.backoff, min(2*p.backoff+1, maxSkip)
 	}
 	if p.polling {
+		p.tries++
 		runtime.Gosched()
 	}
 	return p.polling

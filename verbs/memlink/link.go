@@ -1,0 +1,73 @@
+package memlink
+
+import (
+	"sync/atomic"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+// A link is a connection. Its goroutine is the reader of both ends, so a
+// ping-pong that handlers drive never changes goroutine.
+type link struct {
+	ends [2]*qp // the active side, then the passive; also the order of their locks
+
+	// work has bit n set when end n needs attention, or is asleep.
+	work atomic.Uint32
+	wake chan struct{}
+}
+
+const asleep = 1 << 2
+
+func newLink(active, passive *qp) *link {
+	return &link{ends: [2]*qp{active, passive}, wake: make(chan struct{}, 1)}
+}
+
+func (l *link) lock() {
+	l.ends[0].Mu.Lock()
+	l.ends[1].Mu.Lock()
+}
+
+// poke asks for one end's send queue and state to be looked at. It never blocks.
+func (l *link) poke(side uint32) {
+	if l.work.Or(1<<side) == asleep {
+		l.wake <- struct{}{}
+	}
+}
+
+func (l *link) run() {
+	for {
+		work := l.work.Swap(0)
+		if work == 0 && l.work.CompareAndSwap(0, asleep) {
+			<-l.wake
+		}
+		for side := range l.ends {
+			if work>>side&1 != 0 && !l.serve(l.ends[side], l.ends[1-side]) {
+				return
+			}
+		}
+	}
+}
+
+// serve carries out what from has posted and runs the handlers, the sender's
+// first. It reports whether the connection is still up.
+func (l *link) serve(from, to *qp) bool {
+	l.lock()
+	from.BeginBatch()
+	to.BeginBatch()
+	up := func() bool { return from.Failure() == nil && to.Failure() == nil }
+	for up() && from.Head() != from.Released() && execute(from, to) {
+	}
+	alive := up()
+	if !alive {
+		from.Fail(verbs.ErrDisconnected)
+		to.Fail(verbs.ErrDisconnected)
+	}
+	to.Mu.Unlock()
+	from.EndBatch()
+	from.Mu.Unlock()
+
+	to.Mu.Lock()
+	to.EndBatch()
+	to.Mu.Unlock()
+	return alive
+}

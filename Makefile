@@ -1,0 +1,67 @@
+GO ?= go
+GOLANGCI_LINT ?= golangci-lint
+
+# How long `make fuzz` gives each target.
+FUZZTIME ?= 10s
+# More flags for go test, such as TESTFLAGS='-run Loss -v'.
+TESTFLAGS ?=
+# The packages that `make integration` tests, from integration/.
+LAB_PACKAGES ?= ./...
+
+PLATFORMS := linux/amd64 linux/arm64 linux/386 darwin/amd64 darwin/arm64 windows/amd64
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+
+.PHONY: help build test race lint integration fuzz dist api apidiff clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+build: ## Build bin/rpcping; TAGS=ibv adds real NICs
+	$(GO) build -tags '$(TAGS)' -o bin/ ./cmd/rpcping
+
+test: ## Run the tests that need only Go
+	CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./...
+
+race: ## Run them under the race detector (needs a C compiler)
+	$(GO) test -race $(TESTFLAGS) ./...
+
+lint: ## Lint both modules, and vet for each platform (needs golangci-lint and the libibverbs headers)
+	$(GOLANGCI_LINT) run ./...
+	cd integration && $(GOLANGCI_LINT) run ./...
+	@set -e; for p in $(filter-out darwin/amd64,$(PLATFORMS)); do \
+		echo "go vet for $$p"; \
+		CGO_ENABLED=0 GOOS=$${p%/*} GOARCH=$${p#*/} $(GO) vet ./...; \
+	done
+
+# One package at a time: each runs its two guests side by side.
+integration: ## Test against Linux under QEMU (needs root on Debian 12); LAB_KERNEL=6.1 for the older kernel
+	integration/lab/lab build
+	cd integration && $(GO) test -tags lab -count 1 -p 1 -timeout 30m $(TESTFLAGS) $(LAB_PACKAGES)
+
+fuzz: ## Run every fuzz target for FUZZTIME
+	@set -e; packages=$$($(GO) list ./...); for p in $$packages; do \
+		tests=$$($(GO) test -list '^Fuzz' $$p) || { echo "$$tests"; exit 1; }; \
+		for f in $$(echo "$$tests" | grep '^Fuzz'); do \
+			echo "$$p $$f"; \
+			$(GO) test -run '^$$' -fuzz "^$$f\$$" -fuzztime $(FUZZTIME) $$p; \
+		done; \
+	done
+
+dist: ## Make archives of rpcping in dist/, for each of PLATFORMS
+	@set -e; rm -rf dist; for p in $(PLATFORMS); do \
+		name=rpcping-$(VERSION)-$${p%/*}-$${p#*/}; \
+		CGO_ENABLED=0 GOOS=$${p%/*} GOARCH=$${p#*/} $(GO) build -trimpath -ldflags '-s -w -X main.version=$(VERSION)' -o dist/$$name/ ./cmd/rpcping; \
+		cp -R LICENSE README.md docs dist/$$name/; \
+		tar -C dist -czf dist/$$name.tar.gz $$name; \
+		rm -r dist/$$name; \
+		echo dist/$$name.tar.gz; \
+	done
+
+api: ## Record the public API in api.txt
+	$(GO) run ./internal/apilist -write api.txt
+
+apidiff: ## Fail if the public API breaks what api.txt records
+	$(GO) run ./internal/apilist api.txt
+
+clean: ## Remove bin/ and dist/
+	rm -rf bin dist

@@ -1,0 +1,135 @@
+package iwarp
+
+import (
+	"hash/crc32"
+	"sync"
+
+	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+)
+
+const (
+	maxBatch  = 2 << 20 // bytes offered to one write
+	maxPieces = 512     // half of IOV_MAX
+	maxFrames = 512
+
+	// A payload of up to copyLimit bytes is cheaper to copy than to give a piece
+	// of its own.
+	copyLimit = 1024
+)
+
+// A batch is the FPDUs of one write. Headers and small payloads are coalesced in
+// buf, and larger payloads stay where they are. Only a connection that is writing
+// or has a full socket holds a batch.
+type batch struct {
+	crc    bool
+	buf    []byte // never grows, since pieces point into it
+	cut    int    // buf[cut:] is in no piece yet
+	pieces [][]byte
+	frames []frameEnd
+	size   int
+	sum    uint32 // of the FPDU being added
+
+	// backlog is a copy of the bytes that must go out next, once the socket has
+	// room. It ends at the end of an FPDU.
+	backlog []byte
+	spill   []byte // backs backlog
+
+	vector ioVector
+}
+
+// A frameEnd says where an FPDU ends in its batch, and what is to be sent after it.
+type frameEnd struct {
+	size int
+	next cursor
+}
+
+var batches = sync.Pool{New: func() any { return &batch{buf: make([]byte, 0, 64<<10)} }}
+
+func newBatch(crc bool) *batch {
+	b := batches.Get().(*batch)
+	b.crc = crc
+	return b
+}
+
+func (b *batch) free() {
+	b.reset()
+	batches.Put(b)
+}
+
+// reset forgets everything but the backlog.
+func (b *batch) reset() {
+	clear(b.pieces)
+	b.buf, b.cut, b.pieces, b.frames, b.size = b.buf[:0], 0, b.pieces[:0], b.frames[:0], 0
+}
+
+// hasRoom reports whether any one FPDU would fit.
+func (b *batch) hasRoom() bool {
+	return cap(b.buf)-len(b.buf) >= untaggedLen+copyLimit+2*crcLen &&
+		len(b.pieces)+soft.MaxSGE+2 <= maxPieces && len(b.frames) < maxFrames
+}
+
+// begin starts an FPDU. Calls of add and one of end follow.
+func (b *batch) begin(h *header) {
+	start := len(b.buf)
+	b.buf, b.sum = h.append(b.buf), 0
+	if b.crc {
+		b.sum = crc32.Checksum(b.buf[start:], castagnoli)
+	}
+}
+
+func (b *batch) add(h *header, p []byte) {
+	if h.payload <= copyLimit {
+		b.buf = append(b.buf, p...)
+		p = b.buf[len(b.buf)-len(p):]
+	} else {
+		b.seal()
+		b.pieces = append(b.pieces, p)
+	}
+	if b.crc {
+		b.sum = crc32.Update(b.sum, castagnoli, p)
+	}
+}
+
+func (b *batch) end(h *header) {
+	b.buf = appendTrailer(b.buf, h, b.sum, b.crc)
+	b.size += h.len() + h.payload + h.trailerLen()
+}
+
+func (b *batch) addReadRequest(n uint64, r readRequest) {
+	h := readHeader(n)
+	start := len(b.buf)
+	b.buf, b.sum = r.append(h.append(b.buf)), 0
+	if b.crc {
+		b.sum = crc32.Checksum(b.buf[start:], castagnoli)
+	}
+	b.end(&h)
+}
+
+// seal makes a piece of what has been coalesced since the last one.
+func (b *batch) seal() {
+	if b.cut < len(b.buf) {
+		b.pieces = append(b.pieces, b.buf[b.cut:])
+		b.cut = len(b.buf)
+	}
+}
+
+// keep handles a write that took only the first n bytes. It copies the rest of
+// the FPDU that was cut, and as many more as fit, into the backlog, so that no
+// region is held while the socket is full. It returns what is to be sent after those.
+func (b *batch) keep(n int) cursor {
+	last := 0
+	for last+1 < len(b.frames) && b.frames[last+1].size-n <= maxFPDU {
+		last++
+	}
+	if b.spill == nil {
+		b.spill = make([]byte, maxFPDU)
+	}
+	b.backlog = b.spill[:b.frames[last].size-n]
+	dst := b.backlog
+	for _, p := range b.pieces {
+		skip := min(n, len(p))
+		n -= skip
+		dst = dst[copy(dst, p[skip:]):]
+	}
+	return b.frames[last].next
+}

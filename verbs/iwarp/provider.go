@@ -1,0 +1,159 @@
+// Package iwarp is a verbs provider that speaks iWARP on an ordinary TCP
+// socket: MPA (RFC 5044 and RFC 6581), DDP (RFC 5041) and RDMAP (RFC 5040). It
+// needs no device, privilege or cgo, and talks to Linux's siw.
+//
+// iWARP has no immediate data, atomics or datagrams, and never repeats a Send:
+// one that finds no Receive ends the connection. A Send or Write completes once
+// TCP has taken it, which does not prove that it arrived. If the peer refuses
+// it, [verbs.QP.Err] gives the peer's reason.
+package iwarp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+)
+
+// Config holds a provider's settings. The zero value gives the defaults.
+type Config struct {
+	// Source is the local address to dial from. By default the system chooses.
+	Source netip.Addr
+
+	// CRC asks for a CRC-32C on every frame. It is used in both directions if
+	// either side asks. By default only TCP's checksum guards the data.
+	CRC bool
+
+	// NoPolling makes a reader sleep as soon as its socket is empty. By default
+	// it polls for up to 50 µs while traffic is brisk and a core is spare.
+	NoPolling bool
+
+	// SocketBuffer is the size in bytes of each socket's send buffer and of its
+	// receive buffer. By default the system tunes them.
+	SocketBuffer int
+
+	// SegmentSize is the most payload bytes in one frame, from 64 to 64,704,
+	// which is the default. It is rounded down to a multiple of 4. Frames of any
+	// size are received.
+	SegmentSize int
+
+	// Revision is the MPA revision to dial with: 1, or by default 2. Listeners
+	// take both. Revision 1 does not exchange Read depths, so knfsd refuses it.
+	Revision int
+
+	// HandshakeTimeout bounds Connect, and the time from a listener's taking a
+	// TCP connection to its handing out the request. The default is 10 s.
+	HandshakeTimeout time.Duration
+
+	// MaxHandshakes bounds the connections that a listener holds and has not
+	// handed out. At the limit, the one that has been silent longest makes
+	// room. The default is 1,024.
+	MaxHandshakes int
+
+	// DeadPeerTimeout is roughly how long a peer may fail to answer TCP before
+	// its connection ends. The default is 30 s.
+	DeadPeerTimeout time.Duration
+}
+
+// complete checks c and fills in the defaults.
+func (c *Config) complete() error {
+	switch {
+	case c.Revision < 0 || c.Revision > 2:
+		return fmt.Errorf("iwarp: Config.Revision is %d; MPA has revisions 1 and 2", c.Revision)
+	case c.SegmentSize != 0 && (c.SegmentSize < minSegment || c.SegmentSize > maxSegment):
+		return fmt.Errorf("iwarp: Config.SegmentSize is %d; it must be from %d to %d", c.SegmentSize, minSegment, maxSegment)
+	case c.SocketBuffer < 0 || c.SocketBuffer > 1<<30:
+		return fmt.Errorf("iwarp: Config.SocketBuffer is %d; it must be from 0 to 1 GiB", c.SocketBuffer)
+	case c.MaxHandshakes < 0 || c.HandshakeTimeout < 0 || c.DeadPeerTimeout < 0:
+		return errors.New("iwarp: Config.MaxHandshakes, HandshakeTimeout and DeadPeerTimeout must not be negative")
+	}
+	c.Revision = cmp.Or(c.Revision, 2)
+	c.SegmentSize = cmp.Or(c.SegmentSize, maxSegment) &^ 3
+	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 10*time.Second)
+	c.MaxHandshakes = cmp.Or(c.MaxHandshakes, 1024)
+	c.DeadPeerTimeout = cmp.Or(c.DeadPeerTimeout, 30*time.Second)
+	return nil
+}
+
+// A Provider implements [verbs.Provider]. It holds only settings, so it needs
+// no closing, and is safe for concurrent use.
+type Provider struct {
+	cfg       Config
+	cfgErr    error
+	newSocket func(net.Conn, *Config) socket
+}
+
+// New returns a provider. cfg may be nil, and is not kept. Resolve and Listen
+// report a setting that is out of range.
+func New(cfg *Config) *Provider {
+	p := &Provider{newSocket: newSocket}
+	if cfg != nil {
+		p.cfg = *cfg
+	}
+	p.cfgErr = p.cfg.complete()
+	return p
+}
+
+// Name returns "iwarp".
+func (p *Provider) Name() string { return "iwarp" }
+
+// Alloc implements [verbs.Allocator] on Go's heap: any memory is as fast.
+func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Heap{}.Alloc(size) }
+
+// Free implements [verbs.Allocator], and does nothing.
+func (p *Provider) Free([]byte) {}
+
+// Resolve makes the TCP connection, and leaves MPA to the queue pair's Connect.
+// If the port is closed, the error matches [verbs.ErrRefused].
+func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	if p.cfgErr != nil {
+		return nil, p.cfgErr
+	}
+	d := net.Dialer{KeepAliveConfig: p.keepAlive(), Control: p.control}
+	if p.cfg.Source.IsValid() {
+		d.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(p.cfg.Source, 0))
+	}
+	conn, err := d.DialContext(ctx, "tcp", addr)
+	switch {
+	case errors.Is(err, errConnRefused):
+		return nil, fmt.Errorf("iwarp: dial %s: %w: nothing listens on that TCP port", addr, verbs.ErrRefused)
+	case err != nil:
+		return nil, fmt.Errorf("iwarp: dial %s: %w", addr, bare(err))
+	}
+	return p.newQP(conn, cfg, nil), nil
+}
+
+func (p *Provider) keepAlive() net.KeepAliveConfig {
+	const probes = 3
+	interval := max(p.cfg.DeadPeerTimeout/(2*probes), time.Second)
+	return net.KeepAliveConfig{Enable: true, Idle: max(p.cfg.DeadPeerTimeout/2, time.Second), Interval: interval, Count: probes}
+}
+
+// control sets the options that must precede TCP's handshake. Accepted sockets
+// inherit them from the listening one.
+func (p *Provider) control(_, _ string, c syscall.RawConn) error {
+	var optErr error
+	err := c.Control(func(fd uintptr) { optErr = setOptions(fd, &p.cfg) })
+	return cmp.Or(err, optErr)
+}
+
+// bare strips the operation and the addresses that package net adds to an error.
+func bare(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return op.Err
+	}
+	return err
+}
+
+func addrPort(a net.Addr) netip.AddrPort {
+	tcp, _ := a.(*net.TCPAddr)
+	ap := tcp.AddrPort()
+	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
+}

@@ -1,0 +1,125 @@
+package iwarp
+
+import (
+	"io"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+)
+
+const ops verbs.OpSet = 1<<verbs.OpSend | 1<<verbs.OpSendWithInv | 1<<verbs.OpWrite |
+	1<<verbs.OpRead | 1<<verbs.OpReadWithInv | 1<<verbs.OpRegMR | 1<<verbs.OpLocalInv
+
+// A qp is a queue pair on one TCP connection. Mu guards what can change.
+type qp struct {
+	soft.QP
+	cfg  *Config
+	conn net.Conn
+	sock socket
+
+	request *mpaFrame // on the passive side, until it is answered
+	crc     bool      // fixed once connected
+
+	// attended says that Connect or the reader runs, and will call hangUp.
+	attended bool
+
+	// opening runs until the peer's first FPDU; see nudge and release.
+	opening *time.Timer
+
+	// violation is what the queue pair failed with, if the peer is to hear of it.
+	violation *violation
+
+	tx sender
+	rx receiver
+}
+
+func (p *Provider) newQP(conn net.Conn, cfg verbs.QPConfig, request *mpaFrame) *qp {
+	q := &qp{cfg: &p.cfg, conn: conn, sock: p.newSocket(conn, &p.cfg), request: request}
+	q.Init(p, q, cfg, ops)
+	q.tx.quiet.L = &q.Mu
+	q.Attr.LocalAddr, q.Attr.RemoteAddr = addrPort(conn.LocalAddr()), addrPort(conn.RemoteAddr())
+	if request != nil {
+		q.Attr.Peer = request.param()
+	}
+	return q
+}
+
+// Close implements verbs.QP. The socket may outlive it; see linger.
+func (q *qp) Close() error {
+	q.Drain()
+	return nil
+}
+
+// Abort implements soft.Wire.
+func (q *qp) Abort(error) {
+	_ = q.conn.SetDeadline(time.Unix(1, 0)) // wakes the reader and the flusher
+	if q.opening != nil {
+		q.opening.Stop()
+	}
+	clear(q.tx.pending)
+	if !q.attended {
+		go q.hangUp()
+	}
+}
+
+// hangUp tells the peer why the queue pair has failed, where the protocol has a
+// way to, and closes the socket. It runs once, without Mu.
+func (q *qp) hangUp() {
+	q.Mu.Lock()
+	for q.tx.busy {
+		q.tx.quiet.Wait()
+	}
+	var farewell []byte
+	if v := q.violation; v != nil {
+		farewell = v.appendTerminate(q.tx.unsent(), q.crc)
+	} else if q.request != nil {
+		farewell = q.request.rejection()
+	}
+	q.tx.stalled = nil
+	established := q.tx.budget > 0
+	q.Mu.Unlock()
+
+	if established || farewell != nil {
+		linger(q.conn, farewell)
+	}
+	q.conn.Close()
+}
+
+const (
+	lingerTime   = 5 * time.Second
+	maxLingering = 4096
+)
+
+var lingering atomic.Int32
+
+// linger sends farewell and a FIN, and discards input until the peer closes too.
+// Closing a socket that still receives would reset the connection, and discard
+// what completed requests have left in the send buffer.
+func linger(conn net.Conn, farewell []byte) {
+	defer lingering.Add(-1)
+	if lingering.Add(1) > maxLingering || conn.SetDeadline(time.Now().Add(lingerTime)) != nil {
+		return
+	}
+	if len(farewell) > 0 {
+		// A peer that is stuck in a write may read only once that is over.
+		written := make(chan struct{})
+		defer func() { <-written }()
+		go func() {
+			defer close(written)
+			_, _ = conn.Write(farewell)
+			closeWrite(conn)
+		}()
+	} else {
+		closeWrite(conn)
+	}
+	_, _ = io.Copy(io.Discard, conn)
+}
+
+func closeWrite(conn net.Conn) {
+	if c, ok := conn.(interface{ CloseWrite() error }); ok {
+		_ = c.CloseWrite()
+	}
+}

@@ -1,0 +1,50 @@
+package iwarp
+
+import "net"
+
+// A socket is the I/O of an open connection. One goroutine reads, and one at a
+// time writes. The connection's deadlines interrupt both.
+type socket interface {
+	// read waits for bytes and adds them to in.
+	read(in *staging) error
+
+	// tryWrite writes as much of pieces, which hold size bytes, as it can without
+	// waiting. v is scratch space.
+	tryWrite(pieces [][]byte, size int, v *ioVector) (int, error)
+
+	// write waits until it has written all of p.
+	write(p []byte, v *ioVector) (int, error)
+
+	// keepRecords makes each write start a TCP segment, where the system can.
+	keepRecords()
+}
+
+// A portableSocket needs only a net.Conn. It cannot write without waiting, so
+// every FPDU goes out by way of the backlog, at the cost of a copy.
+type portableSocket struct {
+	conn net.Conn
+	idle [4096]byte // takes the reads that may wait long, in place of a staging buffer
+	busy bool       // the last read filled idle, so more is likely on its way
+}
+
+func newPortableSocket(conn net.Conn, _ *Config) socket { return &portableSocket{conn: conn} }
+
+func (s *portableSocket) read(in *staging) (err error) {
+	var n int
+	if s.busy || in.buf != nil {
+		n, err = s.conn.Read(in.room())
+		s.busy = false
+	} else {
+		n, err = s.conn.Read(s.idle[:])
+		copy(in.room(), s.idle[:n])
+		s.busy = n == len(s.idle)
+	}
+	in.end += n
+	return err
+}
+
+func (s *portableSocket) tryWrite([][]byte, int, *ioVector) (int, error) { return 0, nil }
+
+func (s *portableSocket) write(p []byte, _ *ioVector) (int, error) { return s.conn.Write(p) }
+
+func (s *portableSocket) keepRecords() {}

@@ -1,0 +1,19 @@
+package iwarp
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func sysRead(fd uintptr, p []byte) (int, error) { return unix.Read(int(fd), p) }
+
+type ioVector struct{}
+
+func (*ioVector) write(fd uintptr, pieces [][]byte, _ int, _ bool) (int, error) {
+	return unix.Writev(int(fd), pieces)
+}
+
+// setDeadPeerTimeout leaves a peer that goes silent while there is data for it to
+// the system's own limit on retransmission.
+func setDeadPeerTimeout(int, time.Duration) error { return nil }

@@ -1,0 +1,63 @@
+package iwarp
+
+import (
+	"math"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// The socket calls here are cheaper than read and writev, which pass through the file layer.
+
+func sysRead(fd uintptr, p []byte) (int, error) {
+	var n uintptr
+	var errno unix.Errno
+	if len(p) <= smallIO {
+		n, _, errno = unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+	} else {
+		n, _, errno = unix.Syscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+	}
+	if errno != 0 {
+		return 0, errno
+	}
+	orderIO()
+	return int(n), nil
+}
+
+type ioVector struct {
+	iov [maxPieces]unix.Iovec
+	msg unix.Msghdr
+}
+
+func (v *ioVector) write(fd uintptr, pieces [][]byte, size int, record bool) (int, error) {
+	for i, p := range pieces {
+		v.iov[i].Base = &p[0]
+		v.iov[i].SetLen(len(p))
+	}
+	v.msg.Iov = &v.iov[0]
+	v.msg.SetIovlen(len(pieces))
+	flags := uintptr(unix.MSG_NOSIGNAL)
+	if record {
+		flags |= unix.MSG_EOR
+	}
+	orderIO()
+	var n uintptr
+	var errno unix.Errno
+	if size <= smallIO {
+		n, _, errno = unix.RawSyscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&v.msg)), flags)
+	} else {
+		n, _, errno = unix.Syscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&v.msg)), flags)
+	}
+	clear(v.iov[:len(pieces)])
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), nil
+}
+
+// setDeadPeerTimeout covers what keep-alive does not: a peer that goes silent
+// while there is data for it.
+func setDeadPeerTimeout(fd int, d time.Duration) error {
+	return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(min(max(d.Milliseconds(), 1), math.MaxInt32)))
+}

@@ -1,0 +1,247 @@
+// Package drc is a duplicate-request cache for any [xprt.Handler].
+//
+// A client that loses its connection sends its unanswered calls again, with
+// the same XIDs, and some of them have already run. A second REMOVE fails where
+// the first worked, and a second WRITE can undo a later one. The cache answers
+// such a duplicate with the first call's reply.
+//
+// It lives in memory and is bounded, so it makes a second run rare, not
+// impossible: one follows a restart, or comes when the reply has been evicted.
+package drc
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// Config holds a cache's settings. A zero or negative field means its default.
+type Config struct {
+	// Filter reports whether a call is one that must not run twice. The others
+	// pass straight through. For NFS, use nfsbind.NonIdempotent. The default
+	// takes every procedure but NULL.
+	Filter func(*xprt.Request) bool
+
+	// MaxBytes bounds the memory of the replies that are kept, at about 300
+	// bytes more than each one's length. The oldest go first. The default is 32 MiB.
+	MaxBytes int
+
+	// MaxReply is the longest reply to keep, payloads included. The duplicate of
+	// a call with a longer one runs again. The default is 8 KiB.
+	MaxReply int
+
+	// MaxAge is how long a reply is kept. It should cover a client's timeout and
+	// its time to reconnect. The default is 5 minutes.
+	MaxAge time.Duration
+
+	// Linger is how long a call's context lasts after its connection has ended,
+	// so that the call can finish and its duplicate get the reply. The default
+	// is 2 minutes.
+	Linger time.Duration
+}
+
+// Stats are a cache's counters, and its size at the time.
+type Stats struct {
+	Hits    uint64 // duplicates that got the first call's reply
+	Misses  uint64 // calls that the filter took and the handler ran
+	Entries int    // replies kept, and calls still running
+	Bytes   int
+}
+
+// A Cache is a handler that runs another once for each call, however often it
+// is sent. A duplicate of a call that is still running waits for its reply.
+//
+// Calls are the same if they agree in the client's address (its port changes
+// when it reconnects), the XID, the procedure, the credential, the length and
+// the first 1024 bytes of the arguments. A reply of SYSTEM_ERR is not kept. Calls
+// with RPCSEC_GSS pass through, because each transmission needs its own verifier.
+//
+// One Cache may serve several servers at once. It has no goroutine, and needs
+// no closing.
+type Cache struct {
+	next xprt.Handler
+	cfg  Config
+
+	mu             sync.Mutex
+	entries        map[key]*entry
+	oldest, newest *entry // of those that have a reply
+	stats          Stats
+}
+
+// An entry is a call that is running, or its reply, which then never changes.
+type entry struct {
+	key      key
+	done     chan struct{} // made by the first duplicate that waits
+	msg      []byte        // nil while it runs
+	payloads []xprt.Payload
+	size     int
+	expires  time.Time
+	newer    *entry
+}
+
+// entryOverhead is about what an entry and its place in the map take, and
+// payloadOverhead what a payload adds.
+const (
+	entryOverhead   = 300
+	payloadOverhead = 32
+)
+
+// New returns a cache in front of h. cfg may be nil.
+func New(h xprt.Handler, cfg *Config) *Cache {
+	c := &Cache{next: h, entries: make(map[key]*entry)}
+	if cfg != nil {
+		c.cfg = *cfg
+	}
+	if c.cfg.Filter == nil {
+		c.cfg.Filter = func(req *xprt.Request) bool { return rpcmsg.MethodOf(req.Msg).Procedure != 0 }
+	}
+	c.cfg.MaxBytes = cmp.Or(max(c.cfg.MaxBytes, 0), 32<<20)
+	c.cfg.MaxReply = cmp.Or(max(c.cfg.MaxReply, 0), 8<<10)
+	c.cfg.MaxAge = cmp.Or(max(c.cfg.MaxAge, 0), 5*time.Minute)
+	c.cfg.Linger = cmp.Or(max(c.cfg.Linger, 0), 2*time.Minute)
+	return c
+}
+
+// Stats returns the cache's counters.
+func (c *Cache) Stats() Stats {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s := c.stats
+	s.Entries = len(c.entries)
+	return s
+}
+
+// ServeRPC answers a duplicate from the cache, and any other call by the handler.
+func (c *Cache) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+	var k key
+	if !c.cfg.Filter(req) || !k.set(req) {
+		c.next.ServeRPC(ctx, req, resp)
+		return
+	}
+	for {
+		e, first, running := c.lookup(k)
+		switch {
+		case first:
+			c.run(ctx, e, req, resp)
+			return
+		case running == nil:
+			// These are copies, as a handler in front of this one may change them.
+			resp.Msg = append(resp.Msg[:0], e.msg...)
+			for _, p := range e.payloads {
+				resp.Payloads = append(resp.Payloads, xprt.Payload{Position: p.Position, Data: slices.Clone(p.Data)})
+			}
+			return
+		}
+		select {
+		case <-running: // if it left no reply, this call takes its place
+		case <-ctx.Done():
+			resp.Msg = rpcmsg.AppendAccepted(resp.Msg[:0], k.xid, rpcmsg.SystemErr)
+			return
+		}
+	}
+}
+
+// lookup returns the call's entry, which is new if first is set. If another
+// call is running for it, running is closed when that ends.
+func (c *Cache) lookup(k key) (e *entry, first bool, running <-chan struct{}) {
+	now := time.Now()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.evict(now)
+	switch e = c.entries[k]; {
+	case e == nil:
+		e, first = &entry{key: k}, true
+		c.entries[k] = e
+		c.stats.Misses++
+	case e.msg != nil:
+		c.stats.Hits++
+	case e.done == nil:
+		e.done = make(chan struct{})
+		fallthrough
+	default:
+		running = e.done
+	}
+	return e, first, running
+}
+
+func (c *Cache) evict(now time.Time) {
+	for e := c.oldest; e != nil && (c.stats.Bytes > c.cfg.MaxBytes || !now.Before(e.expires)); e = c.oldest {
+		delete(c.entries, e.key)
+		c.stats.Bytes -= e.size
+		if c.oldest, e.newer = e.newer, nil; c.oldest == nil {
+			c.newest = nil
+		}
+	}
+}
+
+// run runs the handler for a new entry, and keeps the reply.
+func (c *Cache) run(conn context.Context, e *entry, req *xprt.Request, resp *xprt.Response) {
+	var kept entry
+	defer func() { c.finish(e, &kept) }() // after a panic too
+
+	ctx, cancel := outlive(conn, c.cfg.Linger)
+	defer cancel()
+	c.next.ServeRPC(ctx, req, resp)
+
+	var h rpcmsg.Reply
+	if _, err := h.Parse(resp.Msg); err != nil || h.XID != e.key.xid || !h.Denied && h.Stat == rpcmsg.SystemErr {
+		return
+	}
+	size := int64(len(resp.Msg))
+	for _, p := range resp.Payloads {
+		size += int64(len(p.Data))
+	}
+	if size > int64(c.cfg.MaxReply) {
+		return
+	}
+	kept.msg, kept.size = slices.Clone(resp.Msg), int(size)+entryOverhead+payloadOverhead*len(resp.Payloads)
+	for _, p := range resp.Payloads {
+		kept.payloads = append(kept.payloads, xprt.Payload{Position: p.Position, Data: slices.Clone(p.Data)})
+	}
+}
+
+// finish gives a running entry the reply in kept, or removes it if that has none.
+func (c *Cache) finish(e, kept *entry) {
+	now := time.Now()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e.done != nil {
+		close(e.done)
+	}
+	if kept.msg == nil {
+		delete(c.entries, e.key)
+		return
+	}
+	e.msg, e.payloads, e.size, e.expires = kept.msg, kept.payloads, kept.size, now.Add(c.cfg.MaxAge)
+	if c.newest == nil {
+		c.oldest = e
+	} else {
+		c.newest.newer = e
+	}
+	c.newest = e
+	c.stats.Bytes += e.size
+	c.evict(now)
+}
+
+// outlive returns a context with parent's values that ends linger after it.
+func outlive(parent context.Context, linger time.Duration) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(parent))
+	stop := context.AfterFunc(parent, func() {
+		timer := time.NewTimer(linger)
+		defer timer.Stop()
+		select {
+		case <-timer.C:
+			cancel(context.Cause(parent))
+		case <-ctx.Done():
+		}
+	})
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}

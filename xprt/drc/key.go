@@ -1,0 +1,62 @@
+package drc
+
+import (
+	"hash/maphash"
+	"net/netip"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// hashedArgs is how much of the arguments tells two calls with one XID apart.
+// It covers NFS's handles, names and offsets.
+const hashedArgs = 1024
+
+var seed = maphash.MakeSeed()
+
+// A key is what a call and its duplicates have in common.
+type key struct {
+	client netip.Addr
+	xid    uint32
+	method rpcmsg.Method
+	flavor uint32
+	size   int64  // of the arguments
+	sum    uint64 // of the credential and the start of the arguments
+}
+
+// set reports whether req is a call that can be cached. The key is the same
+// whether a payload came inline or in a chunk, which can change when a client
+// reconnects.
+func (k *key) set(req *xprt.Request) bool {
+	var call rpcmsg.Call
+	at, err := call.Parse(req.Msg)
+	if err != nil || call.Cred.Flavor == rpcmsg.AuthGSS {
+		return false
+	}
+	*k = key{client: req.RemoteAddr.Addr().Unmap(), xid: call.XID, method: call.Method, flavor: call.Cred.Flavor}
+
+	var h maphash.Hash
+	h.SetSeed(seed)
+	cred := call.Cred.Body
+	if call.Cred.Flavor == rpcmsg.AuthSys && len(cred) >= 4 {
+		cred = cred[4:] // some clients put the time of sending in the stamp
+	}
+	maphash.WriteComparable(&h, len(cred))
+	h.Write(cred)
+	add := func(args []byte) {
+		h.Write(args[:min(int64(len(args)), max(hashedArgs-k.size, 0))])
+		k.size += int64(len(args))
+	}
+	for _, p := range req.Payloads {
+		if p.Position < at || p.Position > len(req.Msg) {
+			return false
+		}
+		add(req.Msg[at:p.Position])
+		add(p.Data)
+		add(rpcmsg.Padding(len(p.Data)))
+		at = p.Position
+	}
+	add(req.Msg[at:])
+	k.sum = h.Sum64()
+	return true
+}

@@ -1,0 +1,181 @@
+package stream
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/xprtrdma/xprtrdma/internal/record"
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// An exchange is what one call holds while an adapter passes it on, and until
+// its reply has left.
+type exchange struct {
+	req     *xprt.Request
+	resp    *xprt.Response
+	binding xprt.Binding // may be nil
+	log     *logger
+	plan    xprt.Plan
+	items   []int
+	buffers []*record.Buffer
+	release func()
+
+	// These are for a call that goes on by RDMA.
+	call     xprt.Call
+	msg      []byte
+	payloads []xprt.Payload
+	reply    *xprt.Reply
+	uplink   *uplink
+	reserved int
+}
+
+var exchanges sync.Pool
+
+// begin checks a call. If it is fit to pass on, begin returns its exchange,
+// and otherwise answers it.
+//
+// A server that reads a stream may meet a bad header with silence, and may
+// allocate whatever a length word asks for.
+func begin(req *xprt.Request, resp *xprt.Response, b xprt.Binding, log *logger) *exchange {
+	var h rpcmsg.Call
+	n, err := h.Parse(req.Msg)
+	if err == nil && len(req.Payloads) > 0 && req.Payloads[0].Position < n {
+		err = errors.New("a Read chunk lies inside the RPC header")
+	}
+	x, ok := exchanges.Get().(*exchange)
+	if !ok {
+		x = new(exchange)
+		x.release = x.free
+	}
+	x.req, x.resp, x.binding, x.log = req, resp, b, log
+	if err == nil && b != nil {
+		err = b.Call(req.Msg, req.Payloads, &x.plan)
+	}
+	if err == nil {
+		resp.Done = x.release
+		return x
+	}
+
+	x.free()
+	log.warn("bad call", req.RemoteAddr, err)
+	const authBadCred = 1
+	reply := rpcmsg.Reply{XID: h.XID, Stat: rpcmsg.GarbageArgs}
+	switch err {
+	case rpcmsg.ErrRPCVersion:
+		reply.Denied, reply.Stat, reply.Low, reply.High = true, rpcmsg.RPCMismatch, rpcmsg.RPCVersion, rpcmsg.RPCVersion
+	case rpcmsg.ErrAuthLength:
+		reply.Denied, reply.Stat, reply.AuthStat = true, rpcmsg.AuthError, authBadCred
+	}
+	resp.Msg = reply.Append(resp.Msg[:0])
+	return nil
+}
+
+func (x *exchange) free() {
+	for _, b := range x.buffers {
+		b.Release()
+	}
+	x.reply.Release()
+	if x.uplink != nil {
+		x.uplink.unreserve(x.reserved)
+	}
+	clear(x.buffers)
+	clear(x.payloads)
+	clear(x.call.Sinks)
+	*x = exchange{
+		plan:  xprt.Plan{Items: x.plan.Items[:0], Sinks: x.plan.Sinks[:0]},
+		call:  xprt.Call{Sinks: x.call.Sinks[:0]},
+		items: x.items[:0], buffers: x.buffers[:0], msg: x.msg[:0], payloads: x.payloads[:0], release: x.release,
+	}
+	exchanges.Put(x)
+}
+
+// answer gives a call an accepted reply that has only a status.
+func answer(req *xprt.Request, resp *xprt.Response, stat uint32) {
+	resp.Msg, resp.Payloads = rpcmsg.AppendAccepted(resp.Msg[:0], xidOf(req.Msg), stat), nil
+}
+
+// fail answers with SYSTEM_ERR. It logs why, unless the client has gone.
+func (x *exchange) fail(ctx context.Context, err error) {
+	if !errors.Is(ctx.Err(), context.Canceled) {
+		x.log.warn("call not passed on", x.req.RemoteAddr, err)
+	}
+	answer(x.req, x.resp, rpcmsg.SystemErr)
+}
+
+// isNull reports whether the call is a probe, which is better failed than kept waiting.
+func (x *exchange) isNull() bool { return rpcmsg.MethodOf(x.req.Msg).Procedure == 0 }
+
+// relay makes the call on a link, and answers with its reply.
+func (x *exchange) relay(ctx context.Context, k *link) error {
+	rec, err := k.call(ctx, x.req.Msg, x.req.Payloads)
+	if err != nil {
+		return err
+	}
+	x.buffers = append(x.buffers, rec)
+	x.respond(ctx, rec.B, nil)
+	return nil
+}
+
+var errNoBinding = errors.New("the call offers a Write chunk, which only a Binding can fill; for NFS, set Binding to nfsbind.New(nil)")
+
+// respond answers with reply, whose eligible items become payloads. placed is
+// as in [xprt.Reply].
+func (x *exchange) respond(ctx context.Context, reply []byte, placed [][]byte) {
+	var err error
+	if x.binding != nil {
+		x.items, err = x.binding.Reply(x.req.Msg, reply, placed, x.items)
+	} else if len(x.req.WriteChunks) > 0 {
+		x.log.warn("no binding", x.req.RemoteAddr, errNoBinding)
+	}
+
+	// A reply that the binding cannot follow is the client's to judge, unless
+	// an item that belongs in a chunk, or came in one, may lie past that point.
+	chunks := len(x.req.WriteChunks)
+	for i, p := range placed {
+		if len(p) > 0 {
+			chunks = max(chunks, i+1)
+		}
+	}
+	if len(x.items) >= chunks {
+		err = nil
+	}
+	switch resp := x.resp; {
+	case err != nil:
+	case len(x.items) == 0:
+		resp.Msg = reply
+	default:
+		resp.Msg, resp.Payloads, err = cut(resp.Msg[:0], resp.Payloads[:0], reply, x.items, placed)
+	}
+	if err != nil {
+		x.fail(ctx, fmt.Errorf("the server's reply: %w", err))
+	}
+}
+
+// cut appends to rest the message without the bytes of its items, and those to
+// payloads. The bytes of an item for which placed has any are not in msg.
+func cut(rest []byte, payloads []xprt.Payload, msg []byte, items []int, placed [][]byte) ([]byte, []xprt.Payload, error) {
+	at := 0
+	for i, item := range items {
+		if item < at || item > len(msg)-4 || item%4 != 0 {
+			return rest, nil, fmt.Errorf("the binding names an item at offset %d, in a message of %d bytes", item, len(msg))
+		}
+		rest, at = append(rest, msg[at:item+4]...), item+4
+		data, inline := msg[at:max(at, len(msg)&^3)], true
+		if i < len(placed) && len(placed[i]) > 0 {
+			data, inline = placed[i], false
+		}
+		n := binary.BigEndian.Uint32(msg[item:])
+		if int64(n) > int64(len(data)) {
+			return rest, nil, fmt.Errorf("an item claims %d bytes and has %d", n, len(data))
+		}
+		payloads = append(payloads, xprt.Payload{Position: len(rest), Data: data[:n]})
+		if inline {
+			at += rpcmsg.Padded(int(n))
+		}
+	}
+	return append(rest, msg[at:]...), payloads, nil
+}

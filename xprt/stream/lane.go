@@ -1,0 +1,166 @@
+package stream
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/record"
+)
+
+// addrs are a connection's addresses. They are given as TCP's, which is what
+// servers know how to check.
+type addrs struct{ local, remote netip.AddrPort }
+
+func (a addrs) LocalAddr() net.Addr  { return net.TCPAddrFromAddrPort(a.local) }
+func (a addrs) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(a.remote) }
+
+// addrPort is zero for an address that is not TCP's.
+func addrPort(a net.Addr) netip.AddrPort {
+	tcp, _ := a.(*net.TCPAddr)
+	ap := tcp.AddrPort()
+	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
+}
+
+// A lane is a link's other end as a [net.Conn], with no buffer or goroutine in
+// between: Read copies out of a call's own buffers, and Write into the reply's.
+type lane struct {
+	addrs
+	link *link
+
+	// These are guarded by the link's lock.
+	closed          bool // by Close, as against by the client
+	part            int  // of the outbox's first message, the next to read
+	readBy, writeBy time.Time
+	alarm           *time.Timer // wakes Read at readBy
+
+	writing sync.Mutex // makes each Write atomic, as on a socket
+	records record.Assembler
+}
+
+func expired(deadline time.Time) bool { return !deadline.IsZero() && time.Until(deadline) <= 0 }
+
+// Read returns [io.EOF] itself once the client has gone, because that is the
+// only error after which some servers close a connection.
+func (l *lane) Read(p []byte) (n int, err error) {
+	k := l.link
+	k.mu.Lock()
+	for len(k.outbox) == 0 && !k.closed && !expired(l.readBy) && len(p) > 0 {
+		k.sendable.Wait()
+	}
+	switch {
+	case l.closed:
+		err = errClosed
+	case k.closed:
+		err = io.EOF
+	case expired(l.readBy):
+		err = os.ErrDeadlineExceeded
+	}
+	if err != nil || len(p) == 0 {
+		k.mu.Unlock()
+		return 0, err
+	}
+
+	m := k.outbox[0]
+	m.started = true
+	for n < len(p) && l.part < len(m.parts) {
+		copied := copy(p[n:], m.parts[l.part])
+		n += copied
+		if m.parts[l.part] = m.parts[l.part][copied:]; len(m.parts[l.part]) == 0 {
+			l.part++
+		}
+	}
+	whole := l.part == len(m.parts)
+	if whole {
+		k.outbox, l.part = slices.Delete(k.outbox, 0, 1), 0
+	}
+	if len(k.outbox) > 0 {
+		k.sendable.Signal() // for a second reader
+	}
+	k.mu.Unlock()
+	if whole {
+		m.sent()
+	}
+	return n, nil
+}
+
+func (l *lane) Write(p []byte) (n int, err error) {
+	k := l.link
+	k.mu.Lock()
+	switch {
+	case l.closed:
+		err = errClosed
+	case k.closed:
+		err = fmt.Errorf("stream: %w", context.Cause(k.ctx))
+	case expired(l.writeBy):
+		err = os.ErrDeadlineExceeded
+	}
+	k.mu.Unlock()
+
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	for n < len(p) && err == nil {
+		var taken int
+		var rec *record.Buffer
+		if taken, rec, err = l.records.Feed(p[n:]); err != nil {
+			k.broken(err)
+		} else if rec != nil {
+			err = k.receive(rec)
+		}
+		n += taken
+	}
+	return n, err
+}
+
+var errLaneClosed = fmt.Errorf("the server closed its connection: %w", net.ErrClosed)
+
+func (l *lane) Close() error {
+	_ = l.SetReadDeadline(time.Time{}) // stops the alarm, and cannot fail
+	l.link.mu.Lock()
+	l.closed = true
+	l.link.mu.Unlock()
+	l.link.fail(errLaneClosed)
+	return nil
+}
+
+func (l *lane) SetDeadline(t time.Time) error {
+	_ = l.SetReadDeadline(t)
+	return l.SetWriteDeadline(t)
+}
+
+func (l *lane) SetReadDeadline(t time.Time) error {
+	l.link.mu.Lock()
+	defer l.link.mu.Unlock()
+	switch l.readBy = t; {
+	case l.alarm == nil && t.IsZero():
+	case l.alarm == nil:
+		l.alarm = time.AfterFunc(time.Until(t), l.wake)
+	case t.IsZero():
+		l.alarm.Stop()
+	default:
+		l.alarm.Reset(time.Until(t))
+	}
+	return nil
+}
+
+func (l *lane) wake() {
+	l.link.mu.Lock()
+	defer l.link.mu.Unlock()
+	if !l.readBy.IsZero() && !expired(l.readBy) { // the wall clock was set back
+		l.alarm.Reset(time.Until(l.readBy))
+	}
+	l.link.sendable.Broadcast()
+}
+
+func (l *lane) SetWriteDeadline(t time.Time) error {
+	l.link.mu.Lock()
+	defer l.link.mu.Unlock()
+	l.writeBy = t
+	return nil
+}

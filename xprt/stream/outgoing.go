@@ -1,0 +1,139 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/record"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// abandonGrace is how long a cancelled call waits for the stream to take the
+// rest of it. The link then ends, since only that gives the buffers back.
+const abandonGrace = 2 * time.Second
+
+var (
+	errUnsent  = errors.New("the call was not sent")
+	errStalled = errors.New("the other end stopped reading inside a call that was then cancelled")
+)
+
+// An outgoing is a call that a link makes.
+type outgoing struct {
+	message
+	steps atomic.Int32 // of two that are left: being sent, and being answered
+	done  chan struct{}
+	reply *record.Buffer
+}
+
+var outgoings = sync.Pool{New: func() any {
+	c := &outgoing{done: make(chan struct{}, 1)}
+	c.sent = c.step
+	return c
+}}
+
+func (c *outgoing) step() {
+	if c.steps.Add(-1) == 0 {
+		c.done <- struct{}{}
+	}
+}
+
+// call sends a call, and returns its reply. The error matches errUnsent if the
+// other end saw none of it. The call's buffers are free when it returns.
+func (k *link) call(ctx context.Context, msg []byte, payloads []xprt.Payload) (*record.Buffer, error) {
+	c := outgoings.Get().(*outgoing)
+	defer func() {
+		clear(c.parts)
+		c.reply = nil
+		outgoings.Put(c)
+	}()
+	if _, err := c.set(msg, payloads); err != nil {
+		return nil, err
+	}
+	xid := xidOf(msg)
+	if err := k.submit(xid, c); err != nil {
+		return nil, err
+	}
+
+	var cause error
+	select {
+	case <-c.done:
+		if c.reply == nil {
+			cause = context.Cause(k.ctx)
+		}
+	case <-ctx.Done():
+		cause = context.Cause(ctx)
+		k.abandon(xid, c)
+	}
+	switch {
+	case c.reply != nil:
+		return c.reply, nil
+	case !c.started:
+		return nil, fmt.Errorf("%w: %w", errUnsent, cause)
+	}
+	return nil, cause
+}
+
+func (k *link) submit(xid uint32, c *outgoing) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	switch {
+	case k.closed:
+		return fmt.Errorf("%w: %w", errUnsent, context.Cause(k.ctx))
+	case k.awaited[xid] != nil:
+		return fmt.Errorf("%w: %#x", xprt.ErrXIDInUse, xid)
+	}
+	c.steps.Store(2)
+	k.awaited[xid] = c
+	k.enqueue(&c.message)
+	return nil
+}
+
+// abandon gives up on a call, and waits until the link has let go of it.
+func (k *link) abandon(xid uint32, c *outgoing) {
+	k.mu.Lock()
+	if k.awaited[xid] == c {
+		delete(k.awaited, xid)
+		c.step()
+	}
+	if i := slices.Index(k.outbox, &c.message); i >= 0 && !c.started {
+		k.outbox = slices.Delete(k.outbox, i, i+1)
+		c.step()
+	}
+	k.mu.Unlock()
+	timer := time.AfterFunc(abandonGrace, func() { k.fail(errStalled) })
+	defer timer.Stop()
+	<-c.done
+}
+
+func (k *link) receiveReply(rec *record.Buffer) error {
+	xid := xidOf(rec.B)
+	k.mu.Lock()
+	c := k.awaited[xid]
+	delete(k.awaited, xid)
+	stray := c == nil && len(k.awaited) > 0
+	k.mu.Unlock()
+	switch {
+	case c != nil:
+		c.reply = rec
+		c.step()
+	case stray && k.serial:
+		return fmt.Errorf("a reply has the XID %#x, which is not its call's", xid)
+	default:
+		rec.Release()
+	}
+	return nil
+}
+
+// RoundTrip makes a backchannel call to the client at the other end.
+func (k *link) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
+	rec, err := k.call(ctx, call.Msg, call.Payloads)
+	if err != nil {
+		return nil, err
+	}
+	return &xprt.Reply{Msg: rec.B}, nil
+}

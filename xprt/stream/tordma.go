@@ -1,0 +1,227 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+
+	"github.com/xprtrdma/xprtrdma/internal/record"
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// ToRDMA is a handler that passes calls on to an RDMA server. Each client
+// connection gets an [xprt.Client] of its own, at its first call, and stays up
+// while that reconnects. A call that fails is answered with SYSTEM_ERR.
+//
+// Provider and Addr must be set. The fields must not change once a method has
+// been called.
+type ToRDMA struct {
+	Provider verbs.Provider
+
+	// Addr is the server's host and port, which is 20049 by default.
+	Addr string
+
+	// Config has the settings of each client, and may be nil. With
+	// [xprt.ReconnectForever], calls other than NULL also wait for the first
+	// connection. Unless it has a Backchannel, the server's calls go to the
+	// client. Its Logger gets the reasons for failures.
+	Config *xprt.Config
+
+	// Binding finds the payloads in calls and replies, and bounds replies.
+	Binding xprt.Binding
+
+	// MaxReply is the Reply chunk to offer for a call that the binding does not
+	// bound. A longer reply fails its call. The default is 1 MiB and 64 KiB.
+	MaxReply int
+
+	once     sync.Once
+	cfg      xprt.Config
+	log      *logger
+	sessions *sessions[*uplink]
+}
+
+func (g *ToRDMA) init() {
+	if g.Config != nil {
+		g.cfg = *g.Config
+	}
+	g.cfg.MaxMessage = cmp.Or(g.cfg.MaxMessage, defaultMaxMessage)
+	g.log, g.sessions = newLogger(g.cfg.Telemetry.Logger), newSessions(g.open)
+}
+
+// An uplink is a session's client, and the account of the room that its calls
+// offer for replies: a small call can ask for megabytes.
+type uplink struct {
+	*xprt.Client
+	mu       sync.Mutex
+	reserved int
+	freed    chan struct{} // closed when there may be room; nil if none waits
+}
+
+func (*uplink) alive() bool { return true } // it reconnects by itself
+
+func (u *uplink) reserve(ctx context.Context, size int) error {
+	for {
+		u.mu.Lock()
+		if u.reserved < maxHeld {
+			u.reserved += size
+			u.mu.Unlock()
+			return nil
+		}
+		if u.freed == nil {
+			u.freed = make(chan struct{})
+		}
+		freed := u.freed
+		u.mu.Unlock()
+		select {
+		case <-freed:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (u *uplink) unreserve(size int) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.reserved -= size; u.freed != nil && u.reserved < maxHeld {
+		close(u.freed)
+		u.freed = nil
+	}
+}
+
+func (g *ToRDMA) open(s *session[*uplink]) (*uplink, error) {
+	if g.Provider == nil {
+		return nil, errors.New("stream: ToRDMA has no Provider")
+	}
+	cfg := g.cfg
+	if cfg.Backchannel == nil {
+		cfg.Backchannel = s
+	}
+	c, err := xprt.Dial(s.ctx, g.Provider, g.Addr, &cfg)
+	if err != nil {
+		return nil, err
+	}
+	g.sessions.workers.Go(func() {
+		<-s.ctx.Done()
+		_ = c.Close() // it has nothing to report
+	})
+	return &uplink{Client: c}, nil
+}
+
+// ServeRPC passes the call on, and waits for its reply.
+func (g *ToRDMA) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+	g.once.Do(g.init)
+	x := begin(req, resp, g.Binding, g.log)
+	if x == nil {
+		return
+	}
+	s := g.sessions.join(peerOf(ctx, req), req.RemoteAddr)
+	defer g.sessions.leave(s)
+	u, err := g.sessions.connect(ctx, s)
+	for err != nil && g.cfg.Reconnects == xprt.ReconnectForever && !x.isNull() && pause(ctx, s.ctx) {
+		g.log.warn("waiting for the server", req.RemoteAddr, err)
+		u, err = g.sessions.connect(ctx, s)
+	}
+	if err == nil {
+		err = g.prepare(ctx, x, u)
+	}
+	if err == nil {
+		x.reply, err = u.RoundTrip(ctx, &x.call)
+	}
+	if err != nil {
+		x.fail(ctx, err)
+		return
+	}
+	x.respond(ctx, x.reply.Msg, x.reply.Placed)
+}
+
+// prepare makes the exchange's call, as its plan says.
+func (g *ToRDMA) prepare(ctx context.Context, x *exchange, u *uplink) (err error) {
+	call, plan := &x.call, &x.plan
+	call.Msg, call.Payloads, call.MaxReply = x.req.Msg, x.req.Payloads, plan.MaxReply
+	if plan.MaxReply <= 0 {
+		call.MaxReply, plan.Sinks = min(cmp.Or(max(g.MaxReply, 0), 1<<20+64<<10), g.cfg.MaxMessage), plan.Sinks[:0]
+	}
+	room := int64(call.MaxReply)
+	for _, size := range plan.Sinks {
+		room += int64(max(size, 0))
+	}
+	if room > int64(g.cfg.MaxMessage) {
+		return fmt.Errorf("%w: the call asks for a reply of up to %d bytes, and MaxMessage is %d", xprt.ErrTooLarge, room, g.cfg.MaxMessage)
+	}
+	if err := u.reserve(ctx, int(room)); err != nil {
+		return err
+	}
+	x.uplink, x.reserved = u, int(room)
+
+	for _, size := range plan.Sinks {
+		sink := record.Get(max(size, 0))
+		clear(sink.B) // the server can claim to have filled it, and not write
+		x.buffers, call.Sinks = append(x.buffers, sink), append(call.Sinks, sink.B)
+	}
+	// Several items go in a long call, for which they are already in place.
+	if len(plan.Items) == 1 && len(call.Payloads) == 0 {
+		x.msg, x.payloads, err = cut(x.msg, x.payloads, call.Msg, plan.Items, nil)
+		call.Msg, call.Payloads = x.msg, x.payloads
+	}
+	return err
+}
+
+// Dial connects to the server, and returns a connection that speaks
+// record-marked RPC, for a client that takes a [net.Conn]. Any number of calls
+// may be written, and 128 are in flight at once. The connection has no buffer,
+// so the client must read replies while it writes more than that.
+//
+// ctx bounds only this call. Closing the connection closes the RDMA one.
+func (g *ToRDMA) Dial(ctx context.Context) (net.Conn, error) {
+	g.once.Do(g.init)
+	k := newLink(g.sessions.ctx, linkConfig{handler: g, maxCalls: defaultMaxCalls, maxMessage: g.cfg.MaxMessage, log: g.log})
+	s := g.sessions.join(k, netip.AddrPort{})
+	defer g.sessions.leave(s)
+	u, err := g.sessions.connect(ctx, s)
+	if err != nil {
+		k.fail(err)
+		return nil, err
+	}
+	var info verbs.Info
+	if conns := u.Conns(); len(conns) > 0 {
+		info = conns[0].Verbs
+	}
+	near, far := net.Pipe()
+	go k.run(far)
+	return &dialled{near, addrs{info.LocalAddr, info.RemoteAddr}}, nil
+}
+
+// Close ends the connections to the server and those of their clients, now and
+// from now on, and waits as [xprt.Client.Close] does. It is not needed for a
+// connection whose client has gone.
+func (g *ToRDMA) Close() error {
+	g.once.Do(g.init)
+	g.sessions.close()
+	return nil
+}
+
+// dialled is a pipe with a socket's addresses and errors.
+type dialled struct {
+	net.Conn
+	addrs addrs
+}
+
+func (c *dialled) LocalAddr() net.Addr  { return c.addrs.LocalAddr() }
+func (c *dialled) RemoteAddr() net.Addr { return c.addrs.RemoteAddr() }
+
+func (c *dialled) Read(p []byte) (int, error)  { return asSocket(c.Conn.Read(p)) }
+func (c *dialled) Write(p []byte) (int, error) { return asSocket(c.Conn.Write(p)) }
+
+func asSocket(n int, err error) (int, error) {
+	if err == io.ErrClosedPipe {
+		err = errClosed
+	}
+	return n, err
+}

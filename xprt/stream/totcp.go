@@ -1,0 +1,144 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+const (
+	dialTimeout = 30 * time.Second
+
+	// redialPause keeps the attempts to reach a server that is down from
+	// following one another at the speed of the network.
+	redialPause = 500 * time.Millisecond
+)
+
+// ToTCP is a handler that passes calls on to a record-marked server. Each
+// client connection gets a connection of its own to it, at its first call.
+// The server sees the clients' XIDs and credentials, but this host's address.
+//
+// When that connection ends or cannot be made, an RDMA client is disconnected,
+// so that it connects and sends its calls again as it would after a restart of
+// the server. A client of a [Server] gets SYSTEM_ERR instead, and stays connected.
+//
+// Only Addr must be set. The fields must not change once a method has been called.
+type ToTCP struct {
+	// Addr is the server's host and port.
+	Addr string
+
+	// Dial connects to Addr, for example from a reserved port. The default is
+	// plain TCP. Its context ends after 30 s.
+	Dial func(ctx context.Context, addr string) (net.Conn, error)
+
+	// Binding finds the payloads in replies, and checks calls.
+	Binding xprt.Binding
+
+	// MaxMessage is the longest record to take from the server. The default is
+	// 16 MiB and 64 KiB.
+	MaxMessage int
+
+	// Logger gets the reasons for failures, at a limited rate. The default is
+	// to log nothing.
+	Logger *slog.Logger
+
+	once  sync.Once
+	relay relay
+}
+
+func (g *ToTCP) init() {
+	g.relay = relay{g.Binding, newLogger(g.Logger), newSessions(g.open)}
+}
+
+func (g *ToTCP) open(s *session[*link]) (*link, error) {
+	ctx, cancel := context.WithTimeout(s.ctx, dialTimeout)
+	defer cancel()
+	dial := g.Dial
+	if dial == nil {
+		dial = func(ctx context.Context, addr string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "tcp", addr)
+		}
+	}
+	conn, err := dial(ctx, g.Addr)
+	if err != nil {
+		return nil, err
+	}
+	k := newLink(s.ctx, linkConfig{
+		handler: s, remote: addrPort(conn.RemoteAddr()), log: g.relay.log,
+		maxCalls: defaultMaxCalls, maxMessage: cmp.Or(max(g.MaxMessage, 0), defaultMaxMessage),
+	})
+	g.relay.sessions.workers.Go(func() {
+		k.run(conn)
+		disconnect(s.peer)
+	})
+	return k, nil
+}
+
+// ServeRPC passes the call on, and waits for its reply.
+func (g *ToTCP) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+	g.once.Do(g.init)
+	g.relay.ServeRPC(ctx, req, resp)
+}
+
+// Close ends the connections to the server and those of their clients, now and
+// from now on. It is not needed for a connection whose client has gone.
+func (g *ToTCP) Close() error {
+	g.once.Do(g.init)
+	g.relay.sessions.close()
+	return nil
+}
+
+// A relay passes all the calls of a peer on over one link.
+type relay struct {
+	binding  xprt.Binding
+	log      *logger
+	sessions *sessions[*link]
+}
+
+func (r *relay) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+	x := begin(req, resp, r.binding, r.log)
+	if x == nil {
+		return
+	}
+	s := r.sessions.join(peerOf(ctx, req), req.RemoteAddr)
+	defer r.sessions.leave(s)
+	k, err := r.sessions.connect(ctx, s)
+	if err != nil {
+		x.fail(ctx, err)
+		if req.Conn != nil && !x.isNull() && pause(ctx, s.ctx) {
+			disconnect(s.peer)
+		}
+	} else if err := x.relay(ctx, k); err != nil {
+		x.fail(ctx, err)
+		if !k.alive() {
+			disconnect(s.peer)
+		}
+	}
+}
+
+// disconnect shows an RDMA client that the server's connection is lost. An
+// error reply would reach the application, even on a hard mount. Clients on
+// TCP are spared, since some cannot connect again.
+func disconnect(p peer) {
+	if c, ok := p.(*xprt.ServerConn); ok {
+		_ = c.Close() // it only starts the teardown
+	}
+}
+
+// pause waits for redialPause, and reports whether the call and its session lasted.
+func pause(call, session context.Context) bool {
+	timer := time.NewTimer(redialPause)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-call.Done():
+	case <-session.Done():
+	}
+	return false
+}

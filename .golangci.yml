@@ -46,6 +46,8 @@ linters:
             - github.com/xprtrdma/xprtrdma/verbs/roce/internal/
             - github.com/xprtrdma/xprtrdma/verbs/iwarp/internal/
             - github.com/xprtrdma/xprtrdma/verbs/ibv/internal/
+            - github.com/xprtrdma/xprtrdma/internal/loopback$
+            - github.com/xprtrdma/xprtrdma/internal/packetio$
             - github.com/xprtrdma/xprtrdma/internal/bufpool$
         above-providers:
           list-mode: strict

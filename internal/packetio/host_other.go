@@ -1,0 +1,20 @@
+//go:build !linux
+
+package packetio
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"runtime"
+)
+
+type sysBatch struct{}
+
+var errNotLinux = fmt.Errorf("%w: the roce provider needs Linux; on %s use iwarp", errors.ErrUnsupported, runtime.GOOS)
+
+// Open implements Network.
+func (Host) Open(netip.Addr, int) (Socket, error) { return nil, errNotLinux }
+
+// Route implements Network.
+func (Host) Route(_, _ netip.Addr) (netip.Addr, int, error) { return netip.Addr{}, 0, errNotLinux }

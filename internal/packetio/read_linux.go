@@ -1,0 +1,169 @@
+package packetio
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"os"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A slot holds the most that GRO merges. The odd size spreads small packets
+	// over the cache, and pages that no packet reaches cost no memory.
+	slotSize = 1<<16 + 320
+	slots    = 64
+
+	// readBytes is about the most that one Read takes, so that the data is
+	// still in the cache when it is checked and placed.
+	readBytes = 256 << 10
+)
+
+// A reader is the part of a socket that belongs to Read.
+//
+// The socket is not in Go's poller, which would wake a thread for each packet
+// sent, and for each one received while Read polls. An epoll descriptor that
+// watches the socket stands in for it there, and is disarmed during polling.
+type reader struct {
+	poller *os.File
+	conn   syscall.RawConn
+	armed  bool
+
+	try   func(uintptr) bool
+	again func() bool
+	slept bool
+	err   error
+
+	want, got int
+	headers   [slots]mmsghdr
+	iovecs    [slots]unix.Iovec
+	names     [slots][unix.SizeofSockaddrInet6]byte
+	options   [slots]option
+	datagrams [slots]Datagram
+	staging   []byte
+}
+
+func (s *socket) startReader() error {
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return os.NewSyscallError("epoll_create1", err)
+	}
+	if err = unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{}); err == nil {
+		err = unix.SetNonblock(epoll, true)
+	}
+	if err != nil {
+		unix.Close(epoll)
+		return os.NewSyscallError("epoll_ctl", err)
+	}
+	s.poller = os.NewFile(uintptr(epoll), "roce")
+	if s.conn, err = s.poller.SyscallConn(); err != nil {
+		s.poller.Close()
+		return err
+	}
+	s.try, s.want = s.tryRead, slots
+	s.staging = make([]byte, slots*slotSize)
+	for i := range s.headers {
+		s.iovecs[i].Base = &s.staging[i*slotSize]
+		s.iovecs[i].SetLen(slotSize)
+		h := &s.headers[i]
+		h.Name, h.Iov, h.Control = &s.names[i][0], &s.iovecs[i], (*byte)(unsafe.Pointer(&s.options[i]))
+		h.SetIovlen(1)
+		h.rearm()
+	}
+	return nil
+}
+
+// rearm restores the fields that recvmmsg overwrites.
+func (h *mmsghdr) rearm() {
+	h.Namelen = unix.SizeofSockaddrInet6
+	h.SetControllen(int(unsafe.Sizeof(option{})))
+}
+
+func (s *socket) Read(again func() bool) ([]Datagram, error) {
+	s.again, s.slept, s.got = again, false, 0
+	if err := s.conn.Read(s.try); err != nil {
+		return nil, err
+	}
+	return s.datagrams[:s.got], s.err
+}
+
+// tryRead returns false to sleep until the socket is readable.
+func (s *socket) tryRead(epoll uintptr) bool {
+	for {
+		n, errno := s.mmsg(unix.SYS_RECVMMSG, s.headers[:s.want], 0, false)
+		switch errno {
+		case 0:
+			s.unpack(n)
+			return true
+		case unix.EAGAIN:
+		case unix.EBADF, unix.EFAULT, unix.EINVAL, unix.ENOSYS, unix.EPERM:
+			s.err = os.NewSyscallError("recvmmsg", errno)
+			return true
+		default: // an ICMP error, which the error queue tells in full
+			s.icmp.Store(true)
+			continue
+		}
+		if (s.slept || s.icmp.Load()) && s.readICMP() {
+			return true
+		}
+		s.slept = !s.again()
+		if s.armed != s.slept {
+			var event unix.EpollEvent
+			if s.armed = s.slept; s.armed {
+				event.Events = unix.EPOLLIN
+			}
+			if err := unix.EpollCtl(int(epoll), unix.EPOLL_CTL_MOD, s.fd, &event); err != nil {
+				s.err = os.NewSyscallError("epoll_ctl", err)
+				return true
+			}
+		}
+		if s.slept {
+			return false
+		}
+	}
+}
+
+func (s *socket) unpack(n int) {
+	bytes := 1
+	for i := range n {
+		h, d := &s.headers[i], &s.datagrams[i]
+		*d = Datagram{Peer: s.peer(i), Data: s.staging[i*slotSize:][:h.len], Segment: int(h.len)}
+		if o := &s.options[i]; h.Controllen != 0 && o.Level == unix.SOL_UDP && o.Type == unix.UDP_GRO {
+			d.Segment = int(binary.NativeEndian.Uint32(o.value[:]))
+		}
+		bytes += len(d.Data)
+		h.rearm()
+	}
+	s.got, s.want = n, min(readBytes*n/bytes, slots)
+}
+
+func (s *socket) peer(slot int) netip.AddrPort {
+	name := s.names[slot][:]
+	port := binary.BigEndian.Uint16(name[2:])
+	if s.family == &ipv4 {
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(name[4:])), port)
+	}
+	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(name[8:])), port)
+}
+
+// readICMP takes one report from the error queue, if there is any.
+func (s *socket) readICMP() bool {
+	s.icmp.Store(false)
+	control := s.staging[slotSize:][:256]
+	h := &s.headers[0]
+	own := h.Control
+	h.Control = &control[0]
+	h.SetControllen(len(control))
+	n, _ := s.mmsg(unix.SYS_RECVMMSG, s.headers[:1], unix.MSG_ERRQUEUE, false)
+	h.Control = own
+	h.rearm()
+	if n == 0 {
+		return false
+	}
+	s.icmp.Store(true) // there may be more
+	errno := unix.Errno(binary.NativeEndian.Uint32(control[unix.SizeofCmsghdr:]))
+	s.datagrams[0], s.got = Datagram{Peer: s.peer(0), Data: s.staging[:h.len], Err: errno}, 1
+	return true
+}

@@ -1,0 +1,414 @@
+package roce
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/bits"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
+)
+
+// A CM message is repeated until it is answered, at intervals that double.
+const (
+	firstCMInterval   = 50 * time.Millisecond
+	firstDREQInterval = 10 * time.Millisecond
+	maxCMInterval     = 400 * time.Millisecond
+	dreqTimeout       = 3 * time.Second
+
+	// maxServiceTime bounds a handshake with a peer that asks for patience.
+	maxServiceTime = time.Minute
+)
+
+type cmState uint8
+
+const (
+	idle        cmState = iota
+	requested           // the REQ is out
+	replied             // the REP is out
+	established         // the only state in which packets flow
+	hangingUp           // the DREQ is out
+	ended
+)
+
+// A connection is the connection manager's state for a queue pair.
+type connection struct {
+	state             cmState
+	localID, remoteID uint32
+	request           *request      // on the passive side
+	opened            chan struct{} // closed on reaching established
+	peerGone          bool          // no answer to a DREQ is to be expected
+	peerKnows         bool          // the peer ended the connection itself
+
+	out      *wire.Message // what is being repeated
+	interval time.Duration
+	began    time.Duration
+	giveUp   time.Duration
+}
+
+// A party has a communication ID. Its methods take its lock.
+type party interface {
+	host() netip.Addr
+
+	// handleCM reports whether m was indeed meant for the party.
+	handleCM(m *wire.Message) bool
+
+	// undeliverable says that a packet of the party's did not arrive.
+	undeliverable(error)
+}
+
+func (n *nic) party(id uint32, host netip.Addr) party {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if p := n.parties[id]; p != nil && p.host() == host {
+		return p
+	}
+	return nil
+}
+
+func (n *nic) sendCM(to netip.Addr, trafficClass uint8, m *wire.Message) {
+	p := wire.Packet{Op: wire.DatagramSend, QPN: wire.CMQPN, Key: wire.CMQKey, SrcQPN: wire.CMQPN}
+	n.sendOne(to, trafficClass, &p, m.Marshal())
+}
+
+// answerTo returns the start of a message that answers m.
+func answerTo(m *wire.Message, kind wire.Kind) *wire.Message {
+	return &wire.Message{Kind: kind, Transaction: m.Transaction, LocalID: m.RemoteID, RemoteID: m.LocalID}
+}
+
+func (n *nic) reject(to netip.Addr, m *wire.Message, reason wire.Reason) {
+	rej := answerTo(m, wire.REJ)
+	if rej.Reason, rej.GUID = reason, n.guid; m.Kind == wire.REP {
+		rej.Subject = wire.AboutREP
+	}
+	n.sendCM(to, 0, rej)
+}
+
+func (n *nic) handleCM(from netip.Addr, m *wire.Message) {
+	switch {
+	case m.Kind == wire.REQ:
+		n.handleREQ(from, m)
+		return
+	case m.Kind == wire.REJ && m.RemoteID == 0:
+		n.handleCancel(from, m)
+		return
+	}
+	p := n.party(m.RemoteID, from)
+	known := p != nil && p.handleCM(m)
+	switch {
+	case m.Kind == wire.DREQ:
+		n.sendCM(from, 0, answerTo(m, wire.DREP))
+	case m.Kind == wire.REP && !known:
+		n.reject(from, m, wire.BadCommID)
+	}
+}
+
+// Connect implements verbs.QP.
+func (q *qp) Connect(ctx context.Context, param verbs.ConnParam) error {
+	if err := q.startHandshake(ctx, param); err != nil {
+		return err
+	}
+	select {
+	case <-q.cm.opened:
+		return nil
+	case <-q.Done():
+	case <-ctx.Done():
+	}
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	select {
+	case <-q.cm.opened: // it is for Err to say if it has ended since
+		return nil
+	default:
+	}
+	if q.Failure() == nil {
+		q.failHandshake(ctx.Err())
+	}
+	return q.Failure()
+}
+
+func (q *qp) failHandshake(cause error) {
+	verb := "dial"
+	if q.cm.request != nil {
+		verb = "accept"
+	}
+	q.Fail(fmt.Errorf("roce: %s %v: %w", verb, q.Attr.RemoteAddr, cause))
+}
+
+func clampDepth(n int) uint8 { return uint8(min(max(n, 0), soft.MaxReadDepth)) }
+
+func (q *qp) startHandshake(ctx context.Context, param verbs.ConnParam) error {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	c := &q.cm
+	limit := wire.MaxREQData
+	if c.request != nil {
+		limit = wire.MaxREPData
+	}
+	switch {
+	case q.Failure() != nil:
+	case c.state != idle:
+		return errors.New("roce: Connect was called twice")
+	case ctx.Err() != nil:
+		q.failHandshake(ctx.Err())
+	case len(param.PrivateData) > limit:
+		q.failHandshake(fmt.Errorf("%d bytes of private data, and the limit is %d", len(param.PrivateData), limit))
+	}
+	if q.Failure() != nil {
+		return q.Failure()
+	}
+	m := &wire.Message{
+		LocalID: c.localID, QPN: q.qpn, GUID: q.nic.guid, PSN: q.nic.network.FirstPSN() & wire.Mask24,
+		ResponderResources: clampDepth(param.ResponderResources), InitiatorDepth: clampDepth(param.InitiatorDepth),
+		RNRRetry: uint8(min(max(param.RNRRetry, 0), rnrForever)), Data: bytes.Clone(param.PrivateData),
+	}
+	if c.request == nil {
+		m.Kind, m.Transaction = wire.REQ, q.newTransaction()
+		m.From, m.To, m.MTU, m.TrafficClass = q.Attr.LocalAddr, q.Attr.RemoteAddr, q.Attr.MTU, q.trafficClass
+		m.Timeout, m.Retry = wire.TimeoutOf(q.cfg.ACKTimeout), uint8(min(q.cfg.RetryCount, 7))
+		c.state = requested
+	} else {
+		req := &c.request.req
+		m.Kind, m.Transaction, m.RemoteID = wire.REP, req.Transaction, req.LocalID
+		m.ResponderResources = min(m.ResponderResources, req.InitiatorDepth)
+		m.InitiatorDepth = min(m.InitiatorDepth, req.ResponderResources)
+		q.agree(m, req)
+		c.state = replied
+	}
+	q.startCM(m, firstCMInterval, q.cfg.ConnectTimeout)
+	return nil
+}
+
+func (q *qp) newTransaction() uint64 {
+	return uint64(q.nic.network.Random())<<32 | uint64(q.cm.localID)
+}
+
+// agree sets the queue pair up from the REQ and the REP. The PSN and the RNR
+// retry count in each govern the sending of the other side.
+func (q *qp) agree(ours, theirs *wire.Message) {
+	q.cm.remoteID, q.peerQPN, q.ownKind = theirs.LocalID, theirs.QPN, theirs.GUID>>32 == ownOUI
+	q.quotedQPN.Store(theirs.QPN)
+	q.Attr.Peer = statedIn(theirs)
+
+	r := &q.req
+	r.oldest, r.next, r.fresh, r.lent = theirs.PSN, theirs.PSN, theirs.PSN, noRequest
+	r.readDepth, r.rnrRetry = int(min(ours.InitiatorDepth, theirs.ResponderResources)), int(theirs.RNRRetry)
+	q.initWindow()
+
+	s := &q.resp
+	s.expected, s.acked = ours.PSN, ours.PSN-1
+	if n := ours.ResponderResources; n > 0 {
+		s.depth = 1 << bits.Len8(n-1) // rxe rounds its depth up like this
+	}
+	s.pacer.quota = max(min(r.window.capacity, firstWindow), minQuota)
+}
+
+func statedIn(m *wire.Message) verbs.ConnParam {
+	return verbs.ConnParam{
+		PrivateData:        bytes.Clone(m.Data),
+		ResponderResources: int(m.ResponderResources),
+		InitiatorDepth:     int(m.InitiatorDepth),
+		RNRRetry:           int(m.RNRRetry),
+	}
+}
+
+func (q *qp) establish() {
+	q.cm.state, q.cm.out = established, nil
+	q.alarm.stop()
+	q.SetReady(q.req.readDepth)
+	close(q.cm.opened)
+}
+
+// startCM sends m, and repeats it for the given time.
+func (q *qp) startCM(m *wire.Message, interval, limit time.Duration) {
+	c, now := &q.cm, q.nic.now()
+	c.out, c.interval, c.began, c.giveUp = m, interval, now, now+limit
+	q.repeatCM(now)
+}
+
+func (q *qp) repeatCM(now time.Duration) {
+	switch c := &q.cm; {
+	case now < c.giveUp:
+		q.nic.sendCM(q.peer, q.trafficClass, c.out)
+		q.alarm.set(now, min(c.interval, c.giveUp-now))
+		c.interval = min(2*c.interval, maxCMInterval)
+	case c.state == hangingUp:
+		q.endCM()
+	default:
+		q.failHandshake(silence(q.peer, now-c.began))
+	}
+}
+
+func (q *qp) host() netip.Addr { return q.peer }
+
+func (q *qp) handleCM(m *wire.Message) bool {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	c := &q.cm
+	if c.state == requested {
+		return q.handleAnswer(m)
+	}
+	if c.state == idle || c.state == ended || m.LocalID != c.remoteID {
+		return false
+	}
+	switch m.Kind {
+	case wire.REP: // our RTU was lost, and knfsd serves no call without it
+		if c.state == established && c.request == nil {
+			q.nic.sendCM(q.peer, q.trafficClass, answerTo(m, wire.RTU))
+		}
+	case wire.RTU:
+		if c.state == replied {
+			q.establish()
+		}
+	case wire.MRA:
+		if c.state == replied {
+			q.bePatient(m)
+		}
+	case wire.REJ:
+		q.endedByPeer(rejection(m.Reason, q.Attr.RemoteAddr.Port()))
+	case wire.DREQ:
+		if m.QPN == q.qpn {
+			q.handleDREQ(m)
+		}
+	case wire.DREP:
+		if c.state == hangingUp {
+			q.endCM()
+		}
+	}
+	return true
+}
+
+// handleAnswer handles the answer to our REQ.
+func (q *qp) handleAnswer(m *wire.Message) bool {
+	c := &q.cm
+	switch {
+	case m.Kind == wire.REP && validQPN(m.QPN):
+		q.agree(c.out, m)
+		q.nic.sendCM(q.peer, q.trafficClass, answerTo(m, wire.RTU))
+		q.establish()
+	case m.Kind == wire.MRA:
+		q.bePatient(m)
+	case m.Kind != wire.REJ:
+		return false
+	case m.Transaction != c.out.Transaction && m.Reason == wire.BadMTU: // about an earlier try
+	case m.Reason == wire.BadMTU && q.Attr.MTU > wire.MinMTU:
+		q.Attr.MTU /= 2
+		c.out.MTU, c.out.Transaction = q.Attr.MTU, q.newTransaction()
+		q.repeatCM(q.nic.now())
+	default:
+		q.endedByPeer(rejection(m.Reason, q.Attr.RemoteAddr.Port()))
+	}
+	return true
+}
+
+func (q *qp) bePatient(mra *wire.Message) {
+	c := &q.cm
+	c.giveUp = max(c.giveUp, min(q.nic.now()+mra.Timeout.Duration(), c.began+maxServiceTime))
+}
+
+// handleDREQ ends the connection. The DREQ of a peer that runs this package
+// repeats its last ACK or NAK, as a syndrome and a PSN, in case that was lost.
+func (q *qp) handleDREQ(m *wire.Message) {
+	if q.cm.state == replied {
+		q.establish() // the peer got that far
+	}
+	if word := binary.BigEndian.Uint32(m.Data); q.ownKind && word != 0 && q.cm.state == established {
+		q.cm.peerKnows = true
+		q.handleResponse(&arrival{
+			Packet: wire.Packet{Op: wire.Acknowledge, Syndrome: wire.Syndrome(word >> 24), PSN: word & wire.Mask24},
+			at:     q.nic.now(),
+		})
+	}
+	q.endedByPeer(verbs.ErrDisconnected)
+}
+
+func (q *qp) undeliverable(err error) {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	switch q.cm.state {
+	case requested, replied:
+		if !errors.Is(err, syscall.EMSGSIZE) {
+			q.endedByPeer(unreachable(q.peer, err))
+		}
+	case established: // other errors may pass, but a closed port has lost its state
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			q.endedByPeer(fmt.Errorf("%w: its UDP port %d is closed", verbs.ErrDisconnected, wire.Port))
+		}
+	case hangingUp:
+		q.endCM()
+	}
+}
+
+// endedByPeer ends a connection whose peer need not be told.
+func (q *qp) endedByPeer(cause error) {
+	switch q.cm.peerKnows = true; q.cm.state {
+	case hangingUp, ended:
+		q.endCM()
+	case established:
+		q.Fail(fmt.Errorf("roce: %v: %w", q.Attr.RemoteAddr, cause))
+	default:
+		q.failHandshake(cause)
+	}
+}
+
+// hangUp tells the peer that the queue pair has failed.
+func (q *qp) hangUp() {
+	switch c := &q.cm; {
+	case c.peerKnows:
+	case c.state == idle && c.request != nil:
+		c.request.refuse(wire.Consumer)
+	case c.state == requested:
+		q.nic.sendCM(q.peer, q.trafficClass, &wire.Message{
+			Kind: wire.REJ, Transaction: c.out.Transaction, LocalID: c.localID,
+			Subject: wire.AboutOther, Reason: wire.TimedOut, GUID: q.nic.guid,
+		})
+	case c.state == replied:
+		rej := *c.out
+		rej.Kind, rej.Subject, rej.Reason = wire.REJ, wire.AboutOther, wire.Consumer
+		q.nic.sendCM(q.peer, q.trafficClass, &rej)
+		fallthrough // the peer may have taken the REP, and Linux then ignores a REJ
+	case c.state == established:
+		if q.sendDREQ(); !c.peerGone {
+			return
+		}
+	}
+	q.endCM()
+}
+
+func (q *qp) sendDREQ() {
+	c := &q.cm
+	m := &wire.Message{Kind: wire.DREQ, Transaction: q.newTransaction(), LocalID: c.localID, RemoteID: c.remoteID, QPN: q.peerQPN}
+	if p, ok := q.lastWord(); ok {
+		q.nic.sendOne(q.peer, q.trafficClass, &p, nil)
+		if q.ownKind {
+			m.Data = binary.BigEndian.AppendUint32(nil, uint32(p.Syndrome)<<24|p.PSN&wire.Mask24)
+		}
+	}
+	c.state = hangingUp
+	q.nic.addLingering(1)
+	q.startCM(m, firstDREQInterval, dreqTimeout)
+}
+
+// endCM makes the connection manager forget the queue pair.
+func (q *qp) endCM() {
+	c := &q.cm
+	if c.state == ended {
+		return
+	}
+	q.alarm.stop()
+	q.nic.removeParty(c.localID)
+	if c.request != nil {
+		c.request.forget(wire.Stale)
+	}
+	if c.state == hangingUp {
+		q.nic.addLingering(-1)
+	}
+	c.state, c.out = ended, nil
+}

@@ -1,0 +1,212 @@
+package roce
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/loopback"
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
+)
+
+// A nic is the socket on one address, and all that shares it.
+//
+// Locks are taken in this order: a queue pair's Mu, a listener's mu, a nic's mu.
+type nic struct {
+	nicKey
+	socket packetio.Socket
+	guid   uint64
+	epoch  time.Time
+	done   chan struct{} // closed when the reader has ended
+
+	users int  // guarded by nics.Mutex
+	spare bool // chosen by acquireSpare; guarded likewise
+
+	bulk  atomic.Int32 // queue pairs with a bulk transfer under way
+	burst atomic.Pointer[burst]
+
+	mu        sync.Mutex
+	endpoints map[uint32]endpoint // by queue pair number
+	parties   map[uint32]party    // by local communication ID
+	listeners map[uint16]*listener
+	requests  map[requestKey]*request
+	ended     []endedRequest // the latest, oldest first
+	lingering int            // queue pairs that wait for a DREP
+	quiet     chan struct{}  // if not nil, closed when lingering reaches 0
+}
+
+type nicKey struct {
+	network packetio.Network
+	addr    netip.Addr
+}
+
+var nics struct {
+	sync.Mutex
+	open map[nicKey]*nic
+}
+
+// ownOUI is the upper half of this package's CA GUIDs, a locally administered
+// prefix. A peer that has it paces its own Reads and sends small IPv4 IDs.
+const ownOUI = 0x02787072
+
+// maxLinger bounds how long closing a socket waits for answers to DREQs.
+const maxLinger = 250 * time.Millisecond
+
+// acquire returns the NIC on addr, which the caller must release.
+func (p *Provider) acquire(addr netip.Addr) (*nic, error) {
+	if err := usable(addr); err != nil {
+		return nil, err
+	}
+	nics.Lock()
+	defer nics.Unlock()
+	return p.acquireLocked(addr)
+}
+
+// acquireSpare is acquire for a loopback address that no other process uses.
+func (p *Provider) acquireSpare() (n *nic, err error) {
+	nics.Lock()
+	defer nics.Unlock()
+	for _, n := range nics.open {
+		if n.spare && n.network == p.network {
+			n.users++
+			return n, nil
+		}
+	}
+	for range 16 {
+		if n, err = p.acquireLocked(loopback.Addr()); err == nil {
+			n.spare = true
+		}
+		if !errors.Is(err, syscall.EADDRINUSE) {
+			break
+		}
+	}
+	return n, err
+}
+
+func (p *Provider) acquireLocked(addr netip.Addr) (*nic, error) {
+	key := nicKey{p.network, addr}
+	n := nics.open[key]
+	if n == nil {
+		socket, err := p.network.Open(addr, p.cfg.ReceiveBuffer)
+		if err != nil {
+			return nil, bindError(addr, err)
+		}
+		n = &nic{
+			nicKey:    key,
+			socket:    socket,
+			guid:      ownOUI<<32 | uint64(p.network.Random()),
+			epoch:     time.Now().Add(-time.Second),
+			done:      make(chan struct{}),
+			endpoints: map[uint32]endpoint{},
+			parties:   map[uint32]party{},
+			listeners: map[uint16]*listener{},
+			requests:  map[requestKey]*request{},
+		}
+		if nics.open == nil {
+			nics.open = map[nicKey]*nic{}
+		}
+		nics.open[key] = n
+		go n.read(p.cfg.NoPolling)
+	}
+	n.users++
+	return n, nil
+}
+
+// retain adds a user to a NIC that has one.
+func (n *nic) retain() {
+	nics.Lock()
+	n.users++
+	nics.Unlock()
+}
+
+// release drops a user. For the last, it closes the socket and waits for the
+// reader, so the caller must hold no lock.
+func (n *nic) release() {
+	nics.Lock()
+	if n.users == 1 {
+		nics.Unlock()
+		n.linger()
+		nics.Lock()
+	}
+	if n.users--; n.users > 0 {
+		nics.Unlock()
+		return
+	}
+	delete(nics.open, n.nicKey)
+	n.socket.Close()
+	nics.Unlock()
+	<-n.done
+}
+
+func (n *nic) linger() {
+	n.mu.Lock()
+	if n.lingering == 0 {
+		n.mu.Unlock()
+		return
+	}
+	if n.quiet == nil {
+		n.quiet = make(chan struct{})
+	}
+	quiet := n.quiet
+	n.mu.Unlock()
+	select {
+	case <-quiet:
+	case <-time.After(maxLinger):
+	}
+}
+
+func (n *nic) addLingering(delta int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.lingering += delta; n.lingering == 0 && n.quiet != nil {
+		close(n.quiet)
+		n.quiet = nil
+	}
+}
+
+// now is the time on the NIC's clock, which is never 0.
+func (n *nic) now() time.Duration { return time.Since(n.epoch) }
+
+// addEndpoint gives e a queue pair number. It is random, so that neither old
+// packets nor blind ones find it.
+func (n *nic) addEndpoint(e endpoint) uint32 {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for {
+		if qpn := n.network.Random() & wire.Mask24; validQPN(qpn) && n.endpoints[qpn] == nil {
+			n.endpoints[qpn] = e
+			return qpn
+		}
+	}
+}
+
+// validQPN rules out the management queue pairs and the multicast one.
+func validQPN(qpn uint32) bool { return qpn > wire.CMQPN && qpn < wire.Mask24 }
+
+func (n *nic) removeEndpoint(qpn uint32) {
+	n.mu.Lock()
+	delete(n.endpoints, qpn)
+	n.mu.Unlock()
+}
+
+// addParty gives p a communication ID.
+func (n *nic) addParty(p party) uint32 {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for {
+		if id := n.network.Random(); id != 0 && n.parties[id] == nil {
+			n.parties[id] = p
+			return id
+		}
+	}
+}
+
+func (n *nic) removeParty(id uint32) {
+	n.mu.Lock()
+	delete(n.parties, id)
+	n.mu.Unlock()
+}

@@ -1,0 +1,260 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
+)
+
+const connectedOps verbs.OpSet = 1<<(verbs.OpLocalInv+1) - 1
+
+// A base is what both kinds of queue pair have. Mu guards all that changes,
+// here and in the types that embed it.
+type base struct {
+	soft.QP
+	cfg     *Config
+	nic     *nic
+	qpn     uint32
+	inBatch bool
+	drops   uint32 // the socket's count when it was last added to Attr
+	closed  sync.Once
+}
+
+func (q *base) init(p *Provider, n *nic, w soft.Wire, cfg verbs.QPConfig, ops verbs.OpSet) {
+	q.Init(p, w, cfg, ops)
+	q.cfg, q.nic, q.drops = &p.cfg, n, n.socket.Drops()
+}
+
+// beginBatch reports whether this is the batch's first packet.
+func (q *base) beginBatch() bool {
+	if q.inBatch {
+		return false
+	}
+	q.inBatch = true
+	q.BeginBatch()
+	return true
+}
+
+// Info implements verbs.QP.
+func (q *base) Info() verbs.Info {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	if q.Failure() == nil {
+		q.countDrops()
+	}
+	return q.Attr
+}
+
+func (q *base) countDrops() {
+	drops := q.nic.socket.Drops()
+	q.Attr.SocketDrops += uint64(drops - q.drops)
+	q.drops = drops
+}
+
+// WaitWritable implements soft.Wire.
+func (q *base) WaitWritable() { q.nic.socket.WaitWritable() }
+
+// Close implements verbs.QP.
+func (q *base) Close() error {
+	q.Drain()
+	q.closed.Do(q.nic.release)
+	return nil
+}
+
+// flush writes b with Mu dropped, and returns the packets that were not sent.
+func (q *base) flush(b *burst) ([]mark, soft.Progress) {
+	q.Pin()
+	unsent, err := b.write(q.nic.socket)
+	q.Unpin()
+	switch {
+	case errors.Is(err, packetio.ErrFull):
+		return unsent, soft.Blocked
+	case errors.Is(err, packetio.ErrTooBig):
+		q.Fail(fmt.Errorf("roce: the path to %v does not carry packets with %d bytes of data; lower the MTU",
+			b.Messages[unsent[0].message].To, q.Attr.MTU))
+	}
+	return unsent, soft.More
+}
+
+// A qp is a reliably connected queue pair.
+type qp struct {
+	base
+	peer         netip.Addr // never changes
+	peerQPN      uint32
+	quotedQPN    atomic.Uint32 // peerQPN, for readers that do not hold Mu
+	ownKind      bool          // the peer runs this package
+	trafficClass uint8
+
+	cm   connection
+	req  requester
+	resp responder
+
+	// alarm is the connection manager's, except while the connection is
+	// established: then it is the requester's.
+	alarm alarm
+}
+
+// newQP takes over the caller's use of n.
+func (p *Provider) newQP(n *nic, cfg verbs.QPConfig, port uint16, peer netip.AddrPort, mtu int) *qp {
+	q := &qp{peer: peer.Addr(), trafficClass: p.cfg.TrafficClass}
+	q.init(p, n, q, cfg, connectedOps)
+	q.Attr.LocalAddr, q.Attr.RemoteAddr = netip.AddrPortFrom(n.addr, port), peer
+	q.Attr.MTU, q.Attr.Caps.RNRRetry = mtu, true
+	q.alarm.ring = q.onAlarm
+	q.resp.pacer.alarm.ring = q.onPacer
+	q.cm.opened = make(chan struct{})
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	q.qpn, q.cm.localID = n.addEndpoint(q), n.addParty(q)
+	return q
+}
+
+func (q *qp) receive(p *arrival) (first bool) {
+	if p.from != q.peer || p.Op.Is(wire.DETH) {
+		return false
+	}
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	if q.ownKind && p.id >= packetio.MaxSegments {
+		return false // the sender uses no such ID, so the packet is corrupt
+	}
+	if q.cm.state == replied {
+		q.establish() // the RTU is lost or late
+	}
+	if q.cm.state != established {
+		return false
+	}
+	first = q.beginBatch()
+	if p.Op.Is(wire.Response) {
+		q.handleResponse(p)
+	} else {
+		q.handleRequest(p)
+	}
+	return first
+}
+
+func (q *qp) endBatch(r *reader) {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	s := &q.resp
+	s.holdACK = s.received && s.answer == answerACK
+	if s.answer != answerNone && !s.holdACK {
+		q.Wake()
+	}
+	q.inBatch, s.received = false, false
+	q.EndBatch()
+	if s.holdACK {
+		r.owing = append(r.owing, q)
+	}
+}
+
+// releaseACK sends the ACK that endBatch held back, unless it has left.
+func (q *qp) releaseACK() {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	if q.resp.holdACK {
+		q.resp.holdACK = false
+		q.Wake()
+		q.Kick()
+	}
+}
+
+// Transmit implements soft.Wire. The ACK goes last, since a run of packets may
+// end with a shorter one.
+func (q *qp) Transmit() soft.Progress {
+	b := q.nic.newBurst(q.peer, q.trafficClass, !q.cfg.NoGSO)
+	defer q.nic.freeBurst(b)
+	if q.addResponses(b); q.Failure() != nil {
+		return soft.Idle
+	}
+	q.addRequests(b)
+	q.addAnswer(b)
+	if len(b.marks) == 0 {
+		q.refuseIfDue()
+		return soft.Idle
+	}
+	unsent, progress := q.flush(b)
+	q.req.lent = noRequest
+	for i := len(unsent) - 1; i >= 0 && q.Failure() == nil; i-- {
+		if m := unsent[i]; m.op.Is(wire.Response) {
+			q.takeBackResponse(m)
+		} else {
+			q.rewind(m.psn)
+		}
+	}
+	return progress
+}
+
+// Abort implements soft.Wire.
+func (q *qp) Abort(error) {
+	q.countDrops()
+	q.setBulk(false)
+	q.alarm.stop()
+	q.resp.pacer.alarm.stop()
+	q.nic.removeEndpoint(q.qpn)
+	q.hangUp()
+}
+
+func (q *qp) onAlarm() {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	switch now := q.nic.now(); {
+	case !q.alarm.due(now):
+	case q.cm.state == established:
+		q.timeOut(now)
+		q.Kick()
+	default:
+		q.repeatCM(now)
+	}
+}
+
+// An alarm is a timer that is cheap to postpone or cancel: neither touches the
+// runtime's timer, which rings early instead and is set again.
+type alarm struct {
+	ring     func() // takes the lock and asks due
+	timer    *time.Timer
+	deadline time.Duration // on the NIC's clock; 0 cancels
+	rings    time.Duration // when timer will; 0 if it is not running
+}
+
+func (a *alarm) set(now, wait time.Duration) {
+	a.deadline = now + wait
+	if a.rings != 0 && a.rings <= a.deadline {
+		return
+	}
+	a.rings = a.deadline
+	if a.timer == nil {
+		a.timer = time.AfterFunc(wait, a.ring)
+	} else {
+		a.timer.Reset(wait)
+	}
+}
+
+// due reports whether the deadline has come, and if so cancels it.
+func (a *alarm) due(now time.Duration) bool {
+	a.rings = 0
+	switch {
+	case a.deadline == 0:
+		return false
+	case now < a.deadline:
+		a.set(now, a.deadline-now)
+		return false
+	}
+	a.deadline = 0
+	return true
+}
+
+func (a *alarm) stop() {
+	a.deadline, a.rings = 0, 0
+	if a.timer != nil {
+		a.timer.Stop()
+	}
+}

@@ -1,0 +1,169 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"runtime"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/spin"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
+)
+
+// An endpoint is a queue pair as the reader sees it. Its methods take its lock.
+type endpoint interface {
+	// receive handles a packet. The first of a batch begins that batch, and
+	// is the one for which receive returns true.
+	receive(*arrival) (first bool)
+
+	// endBatch runs the handlers and sends what is due.
+	endBatch(*reader)
+
+	Disconnect(cause error)
+}
+
+// An arrival is a packet whose ICRC has been checked.
+type arrival struct {
+	wire.Packet
+	payload []byte
+	from    netip.Addr
+	id      uint16        // the IPv4 identification that its ICRC implies
+	at      time.Duration // when its batch was read
+}
+
+// A reader is the state of the goroutine that reads a NIC's socket.
+type reader struct {
+	*nic
+	summer  wire.Summer
+	packet  arrival
+	lastQPN uint32
+	last    endpoint   // the one numbered lastQPN, within a batch
+	touched []endpoint // those that have begun a batch
+	owing   []*qp      // those that hold back an ACK
+}
+
+func (n *nic) read(noPolling bool) {
+	defer close(n.done)
+	r := &reader{nic: n}
+	policy := &spin.Policy{Off: noPolling}
+	again := policy.Again
+	for {
+		datagrams, err := n.socket.Read(again)
+		policy.Got()
+		if err != nil {
+			n.shutDown(fmt.Errorf("roce: the socket on %v: %w", n.addr, err))
+			return
+		}
+		r.packet.at = n.now()
+		for i := range datagrams {
+			r.split(&datagrams[i])
+		}
+		r.finish()
+	}
+}
+
+func (r *reader) split(d *packetio.Datagram) {
+	if d.Err != nil {
+		r.undeliverable(d)
+		return
+	}
+	r.summer.SetPath(d.Peer, r.addr)
+	p := &r.packet
+	p.from = d.Peer.Addr()
+	guess := uint16(0)
+	for rest := d.Data; len(rest) > 0 && d.Segment > 0; guess++ {
+		b := rest[:min(d.Segment, len(rest))]
+		rest = rest[len(b):]
+		var ok bool
+		if p.payload, ok = p.Parse(b); !ok {
+			continue
+		}
+		if p.id, ok = r.summer.Check(b, guess); ok {
+			guess = p.id
+			r.dispatch(p)
+		}
+	}
+}
+
+func (r *reader) dispatch(p *arrival) {
+	if p.QPN == wire.CMQPN {
+		var m wire.Message
+		if p.Op == wire.DatagramSend && p.Key == wire.CMQKey && m.Parse(p.payload) {
+			r.handleCM(p.from, &m)
+		}
+		return
+	}
+	if r.last == nil || p.QPN != r.lastQPN {
+		r.mu.Lock()
+		r.lastQPN, r.last = p.QPN, r.endpoints[p.QPN]
+		r.mu.Unlock()
+	}
+	if r.last != nil && r.last.receive(p) {
+		r.touched = append(r.touched, r.last)
+	}
+}
+
+func (r *reader) finish() {
+	for _, e := range r.touched {
+		e.endBatch(r)
+	}
+	clear(r.touched)
+	r.touched, r.last = r.touched[:0], nil
+	if len(r.owing) == 0 {
+		return
+	}
+	// The handlers may have woken goroutines that are about to post. An ACK
+	// that leaves with their packets saves a system call at each end.
+	runtime.Gosched()
+	for _, q := range r.owing {
+		q.releaseACK()
+	}
+	clear(r.owing)
+	r.owing = r.owing[:0]
+}
+
+// undeliverable passes an ICMP error to the sender of the packet that it quotes.
+func (n *nic) undeliverable(d *packetio.Datagram) {
+	peer := d.Peer.Addr()
+	if id, ok := wire.QuotedID(d.Data); ok {
+		if p := n.party(id, peer); p != nil {
+			p.undeliverable(d.Err)
+		}
+		return
+	}
+	qpn, ok := wire.QuotedQPN(d.Data)
+	if !ok || !validQPN(qpn) || !errors.Is(d.Err, syscall.ECONNREFUSED) {
+		return
+	}
+	var sender *qp
+	n.mu.Lock()
+	for _, e := range n.endpoints {
+		if q, ok := e.(*qp); ok && q.peer == peer && q.quotedQPN.Load() == qpn {
+			sender = q
+			break
+		}
+	}
+	n.mu.Unlock()
+	if sender != nil {
+		sender.undeliverable(d.Err)
+	}
+}
+
+// shutDown ends whatever is left on a NIC that can no longer receive.
+func (n *nic) shutDown(cause error) {
+	n.mu.Lock()
+	endpoints := slices.Collect(maps.Values(n.endpoints))
+	parties := slices.Collect(maps.Values(n.parties))
+	n.mu.Unlock()
+	for _, e := range endpoints {
+		e.Disconnect(cause)
+	}
+	for _, p := range parties {
+		p.undeliverable(cause)
+	}
+}

@@ -1,0 +1,251 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
+)
+
+// A responder carries out the peer's requests, each once and in order.
+type responder struct {
+	expected uint32 // the next PSN
+	msn      uint32
+
+	// acked is the PSN that an ACK names: the last packet of a Send or Write
+	// that was carried out. Naming a Read would let rxe complete it without data.
+	acked uint32
+
+	// The message that has begun, if any.
+	message wire.Trait // Send, Write or 0
+	placed  int
+	addr    uint64
+	key     uint32
+	length  int
+
+	answer   answer
+	received bool // this batch has completed a Receive
+	holdACK  bool // the ACK waits briefly for other packets to leave with
+
+	gap     bool   // expected has been reported missing or refused
+	dropped uint32 // the latest PSN that came after the gap
+	rnrs    int    // RNR NAKs for expected
+
+	responses
+	pacer   pacer
+	refusal *refusal
+}
+
+// An answer is the Acknowledge packet that is due. Each implies those before it.
+type answer uint8
+
+const (
+	answerNone answer = iota
+	answerACK
+	answerSequence
+	answerRNR
+)
+
+// A refusal is a request that ends the connection, once those before it have
+// been answered.
+type refusal struct {
+	psn      uint32
+	syndrome wire.Syndrome
+	receive  verbs.Status // for the oldest Receive, if it is to blame
+	cause    error
+}
+
+// The delay in an RNR NAK starts at 1.28 ms, and doubles up to 82 ms.
+const firstRNRDelay, maxRNRDelay = 14, 26
+
+var (
+	errSequence = errors.New("a packet does not continue the message before it")
+	errLength   = errors.New("a packet has the wrong length for its place in the message")
+)
+
+func (q *qp) handleRequest(p *arrival) {
+	s := &q.resp
+	psn := wire.Near(s.expected, p.PSN)
+	switch {
+	case s.refusal != nil:
+	case psn == s.expected:
+		q.execute(p)
+	case before(s.expected, psn):
+		// One NAK reports a gap. But if the PSNs behind it stop rising, the
+		// peer has gone back, and the missing packet was lost once more.
+		if !s.gap || !before(s.dropped, psn) {
+			s.answer = max(s.answer, answerSequence)
+		}
+		s.gap, s.dropped = true, psn
+	case p.Op.Is(wire.Send | wire.Write):
+		s.answer = max(s.answer, answerACK)
+	default:
+		q.repeatResponse(psn, p.at)
+	}
+}
+
+func (q *qp) execute(p *arrival) {
+	s := &q.resp
+	n, last := len(p.payload), p.Op.Is(wire.Last)
+	if first := p.Op.Is(wire.First); first != (s.message == 0) || (!first && !p.Op.Is(s.message)) {
+		q.refuse(wire.NAKInvalid, errSequence)
+		return
+	}
+	if n > q.Attr.MTU || (!last && n != q.Attr.MTU) {
+		q.refuse(wire.NAKInvalid, errLength)
+		return
+	}
+	used := uint32(1)
+	switch {
+	case p.Op.Is(wire.Send | wire.Write):
+		if !q.executeData(p) {
+			return
+		}
+		if s.acked = s.expected; p.AckReq || last {
+			s.answer = max(s.answer, answerACK)
+		}
+	default:
+		if used = q.executeRead(p); used == 0 {
+			return
+		}
+	}
+	s.expected += used
+	if last {
+		s.msn++
+		s.message, s.placed = 0, 0
+	}
+	if s.answer > answerACK { // the packet came before its NAK could leave
+		if s.answer = answerSequence; before(s.dropped, s.expected) {
+			s.answer = answerACK
+		}
+	}
+	s.gap, s.rnrs = false, 0
+}
+
+// executeData places a packet of a Send or Write, and reports whether it could.
+func (q *qp) executeData(p *arrival) bool {
+	s := &q.resp
+	buf, posted := q.RecvBuffer()
+	if !posted && p.Op.Is(wire.Send|wire.ImmDt) {
+		s.answer, s.gap, s.dropped = answerRNR, true, s.expected
+		s.rnrs = min(s.rnrs+1, maxRNRDelay)
+		return false
+	}
+	if p.Op.Is(wire.Write) {
+		return q.executeWrite(p)
+	}
+	if len(p.payload) > len(buf)-s.placed {
+		q.postpone(&refusal{s.expected, wire.NAKInvalid, verbs.StatusLocalLength,
+			fmt.Errorf("a Send is longer than the Receive of %d bytes", len(buf))})
+		return false
+	}
+	if p.Op.Is(wire.IETH) {
+		if err := q.Invalidate(p.Imm); err != nil {
+			q.refuse(wire.NAKAccess, fmt.Errorf("a Send With Invalidate of key %#x: %w", p.Imm, err))
+			return false
+		}
+	}
+	s.message = wire.Send
+	s.placed += copy(buf[s.placed:], p.payload)
+	if p.Op.Is(wire.Last) {
+		q.deliver(p, verbs.OpRecv)
+	}
+	return true
+}
+
+func (q *qp) executeWrite(p *arrival) bool {
+	s := &q.resp
+	var err error
+	if p.Op.Is(wire.First) {
+		if p.Len > soft.MaxMessage {
+			q.refuse(wire.NAKInvalid, errLength)
+			return false
+		}
+		s.addr, s.key, s.length = p.Addr, p.Key, int(p.Len)
+		err = q.Check(s.key, s.addr, s.length, verbs.RemoteWrite)
+	}
+	if left := s.length - s.placed - len(p.payload); left < 0 || (left == 0) != p.Op.Is(wire.Last) {
+		q.refuse(wire.NAKInvalid, errLength)
+		return false
+	}
+	if err == nil {
+		err = q.Place(s.key, s.addr+uint64(s.placed), p.payload)
+	}
+	if err != nil {
+		q.refuse(wire.NAKAccess, fmt.Errorf("a Write of %d bytes to key %#x: %w", s.length, s.key, err))
+		return false
+	}
+	s.message = wire.Write
+	s.placed += len(p.payload)
+	if p.Op.Is(wire.ImmDt) {
+		q.deliver(p, verbs.OpRecvWriteImm)
+	}
+	return true
+}
+
+// deliver completes a Receive with the message that p ends.
+func (q *qp) deliver(p *arrival, op verbs.Opcode) {
+	q.resp.received = true
+	wc := q.Receive(q.resp.placed)
+	wc.Op = op
+	switch {
+	case p.Op.Is(wire.ImmDt):
+		wc.Flags, wc.Imm = verbs.WithImm, p.Imm
+	case p.Op.Is(wire.IETH):
+		wc.Flags, wc.InvalidatedKey = verbs.WithInv, p.Imm
+	}
+}
+
+// refuse ends the connection over the packet at the expected PSN.
+func (q *qp) refuse(s wire.Syndrome, cause error) {
+	q.postpone(&refusal{psn: q.resp.expected, syndrome: s, cause: cause})
+}
+
+func (q *qp) postpone(r *refusal) {
+	q.resp.refusal = r
+	q.refuseIfDue()
+}
+
+func (q *qp) refuseIfDue() {
+	r := q.resp.refusal
+	if r == nil || q.resp.pending() {
+		return
+	}
+	if r.receive != verbs.StatusSuccess {
+		q.FailRecv(r.receive)
+	}
+	q.Fail(fmt.Errorf("roce: refused a request from %v: %w", q.peer, r.cause))
+}
+
+// addAnswer adds the ACK or NAK that is due. It never overtakes a response.
+func (q *qp) addAnswer(b *burst) {
+	s := &q.resp
+	if s.answer == answerNone || s.pending() || (s.holdACK && len(b.marks) == 0) {
+		return
+	}
+	p := q.acknowledgement(s.acked, wire.ACK)
+	switch s.answer {
+	case answerSequence:
+		p.PSN, p.Syndrome = s.expected, wire.NAKSequence
+	case answerRNR:
+		p.PSN, p.Syndrome = s.expected, wire.RNR|wire.Syndrome(min(firstRNRDelay+2*(s.rnrs-1), maxRNRDelay))
+	}
+	b.add(&p, 0)
+	s.answer, s.holdACK = answerNone, false
+}
+
+func (q *qp) acknowledgement(psn uint32, s wire.Syndrome) wire.Packet {
+	return wire.Packet{Op: wire.Acknowledge, QPN: q.peerQPN, PSN: psn, Syndrome: s, MSN: q.resp.msn}
+}
+
+// lastWord returns the ACK or NAK that sums up a connection that is ending.
+func (q *qp) lastWord() (p wire.Packet, ok bool) {
+	s := &q.resp
+	if s.refusal != nil {
+		return q.acknowledgement(s.refusal.psn, s.refusal.syndrome), true
+	}
+	// After enough Reads, an old PSN would pass for a new one.
+	return q.acknowledgement(s.acked, wire.ACK), s.msn != 0 && s.expected-s.acked < wire.Mask24/4
+}

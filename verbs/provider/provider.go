@@ -1,0 +1,82 @@
+// Package provider gives a verbs provider by name, and the provider "auto",
+// which chooses among the others for each address.
+//
+// It links all of them into a program. To link only one, or for a setting that
+// [Config] lacks, use that provider's own package.
+package provider
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
+	"github.com/xprtrdma/xprtrdma/verbs/roce"
+)
+
+// Config holds the settings most often changed. A provider ignores those that do
+// not apply to it. The zero value gives the defaults.
+type Config struct {
+	// Source is the local address to dial from. By default the route decides.
+	Source netip.Addr
+
+	// NoPolling turns off the busy polling, of up to about 50 µs, that comes
+	// before a sleep while traffic is brisk.
+	NoPolling bool
+
+	// CRC makes iwarp ask for a CRC-32C on every frame.
+	CRC bool
+
+	// NoWindows makes ibv register memory for each call, even on a device whose
+	// memory windows are sound.
+	NoWindows bool
+}
+
+// New returns the provider called name: "auto", "roce", "iwarp" or "ibv". An
+// empty name means "auto", and cfg may be nil. New touches no device or socket,
+// so a provider that cannot work on this host says so in Resolve and Listen.
+func New(name string, cfg *Config) (verbs.Provider, error) {
+	if cfg == nil {
+		cfg = new(Config)
+	}
+	switch name {
+	case "auto", "":
+		return cfg.auto(), nil
+	case "roce":
+		return cfg.roce(), nil
+	case "iwarp":
+		return cfg.iwarp(), nil
+	case "ibv":
+		return cfg.ibv(), nil
+	}
+	return nil, fmt.Errorf("unknown provider %+q: the providers are auto, roce, iwarp and ibv", name)
+}
+
+// Auto returns the provider "auto" with the default settings.
+//
+// It dials with ibv when a device reaches the address. Otherwise it tries iwarp,
+// and roce as well once that has failed or has taken 250 ms. It listens with ibv
+// when a device has the address, and otherwise with iwarp. The Provider and Note
+// of a [verbs.Info] say what was chosen, and why.
+//
+// Its Alloc gives memory that is fast on each of them. Free it on the same value.
+func Auto() verbs.Provider { return new(Config).auto() }
+
+func (c *Config) auto() *auto { return &auto{ibv: c.ibv(), iwarp: c.iwarp(), roce: c.roce()} }
+
+func (c *Config) roce() *roce.Provider {
+	return roce.New(&roce.Config{Source: c.Source, NoPolling: c.NoPolling})
+}
+
+func (c *Config) iwarp() *iwarp.Provider {
+	return iwarp.New(&iwarp.Config{Source: c.Source, NoPolling: c.NoPolling, CRC: c.CRC})
+}
+
+func (c *Config) ibv() *ibv.Provider {
+	cfg := ibv.Config{Source: c.Source, NoPolling: c.NoPolling}
+	if c.NoWindows {
+		cfg.Registration = ibv.NoWindows
+	}
+	return ibv.New(&cfg)
+}

@@ -1,0 +1,87 @@
+package verbstest
+
+import (
+	"bytes"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+var detachCases = []testCase{
+	{"Detach/LateAccess", testLateAccess},
+	{"Detach/DuringRead", testDetachDuringRead},
+	{"Detach/Overtakes", testDetachOvertakes},
+	{"Detach/EndsAtUnmap", testDetachEndsAtUnmap},
+}
+
+func (x *end) detach(mr verbs.MR) {
+	x.e.Helper()
+	if !x.caps.Detach {
+		x.e.Skip("the queue pair cannot detach a key")
+	}
+	x.do(&verbs.SendWR{Op: verbs.OpLocalInv, Flags: verbs.Detach, MR: mr})
+}
+
+func testLateAccess(e *env) {
+	client, server := e.connect()
+	source, sink, local := client.random(10_000), client.alloc(10_000), server.alloc(10_000)
+	offered := bytes.Clone(source)
+	sourceMR, sinkMR := client.allocMR(), client.allocMR()
+	readable, writable := client.register(sourceMR, source, verbs.RemoteRead), client.register(sinkMR, sink, verbs.RemoteWrite)
+	client.detach(sourceMR)
+	client.detach(sinkMR)
+	_ = client.refuses("Detach on a Send", with(verbs.Detach, send()), verbs.ErrInvalidRequest)
+	e.fill(source)
+	reused := bytes.Clone(e.fill(sink))
+
+	server.do(rdma(verbs.OpRead, readable, 0, local))
+	e.equal("a late Read", local, offered)
+	server.do(rdma(verbs.OpWrite, writable, 0, local))
+	server.invalidateRemote(client, writable.Key)
+	e.equal("the buffer, after a late Write", sink, reused)
+
+	sourceMR.Unmap()
+	server.do(rdma(verbs.OpRead, client.register(sourceMR, source, verbs.RemoteRead), 0, local))
+	e.equal("a Read through the same MR, mapped anew", local, source)
+}
+
+// testDetachDuringRead reuses a buffer the moment that it is detached, which
+// the Reads in progress must not see.
+func testDetachDuringRead(e *env) {
+	client, server := e.connect()
+	mr, source, sink := client.allocMR(), client.alloc(1<<20), server.alloc(1<<20)
+	for range 4 {
+		offered := bytes.Clone(e.fill(source))
+		r := client.register(mr, source, verbs.RemoteRead)
+		const half = 1 << 19
+		first := with(verbs.Signaled, rdma(verbs.OpRead, r, 0, sink[:4096]))
+		last := with(verbs.Signaled, rdma(verbs.OpRead, r, half, sink[half:]))
+		server.post(first, rdma(verbs.OpRead, r, 4096, sink[4096:half]), last)
+		server.sent(first)
+		client.detach(mr)
+		clear(source)
+		server.sent(last)
+		e.equal("the Reads", sink, offered)
+		mr.Unmap()
+	}
+}
+
+// testDetachOvertakes detaches behind a Send for which there is no Receive.
+func testDetachOvertakes(e *env) {
+	client, server := e.connectWith(verbs.QPConfig{}, usual, patient)
+	client.needRNRRetry()
+	mr := client.allocMR()
+	client.register(mr, client.alloc(64), verbs.RemoteWrite)
+	stuck := with(verbs.Signaled, send())
+	client.post(stuck)
+	client.detach(mr)
+	server.postRecv(server.alloc(1))
+	client.sent(stuck)
+}
+
+func testDetachEndsAtUnmap(e *env) {
+	t := newTrial(e, verbs.OpRead)
+	r := t.grant()
+	t.to.detach(t.mr)
+	t.mr.Unmap()
+	t.refused(r, 0)
+}

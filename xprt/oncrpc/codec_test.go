@@ -1,0 +1,217 @@
+package oncrpc
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"reflect"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	xdr "github.com/rasky/go-xdr/xdr2"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+type (
+	node struct {
+		Name string
+		Next *node `xdr:"optional"`
+	}
+	tree struct {
+		Left *tree `xdr:"optional"`
+		Leaf uint32
+	}
+	choice struct {
+		Kind int32    `xdr:"union"`
+		One  uint64   `xdr:"unioncase=1"`
+		Many []string `xdr:"unioncase=-2"`
+	}
+	everything struct {
+		Small   int32
+		Big     uint64
+		Flag    bool
+		Fixed   [5]byte
+		Pair    [2]string
+		Bytes   []byte
+		Data    Payload
+		Choices []choice
+		Maybe   *uint32 `xdr:"optional"`
+		Tree    tree
+		List    *node `xdr:"optional"`
+		_       int
+	}
+)
+
+var sample = everything{
+	Small: -1, Big: 1 << 40, Flag: true, Fixed: [5]byte{1, 2, 3, 4, 5}, Pair: [2]string{"a", ""},
+	Bytes: []byte{6}, Data: Payload("sixsix"), Choices: []choice{{Kind: 1, One: 7}, {Kind: 9}, {Kind: -2, Many: []string{"x", "yz"}}},
+	Tree: tree{Left: &tree{Leaf: 1}, Leaf: 2}, List: &node{"a", &node{"b", nil}},
+}
+
+// marshal encodes v with its payloads inline.
+func marshal(t testing.TB, v any) []byte {
+	t.Helper()
+	msg, payloads, err := encode(nil, nil, v)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var whole []byte
+	at := 0
+	for _, p := range payloads {
+		whole = append(append(append(whole, msg[at:p.Position]...), p.Data...), rpcmsg.Padding(len(p.Data))...)
+		at = p.Position
+	}
+	return append(whole, msg[at:]...)
+}
+
+func unmarshal(msg []byte, p any) error {
+	s, v, err := resultOf(p)
+	if err != nil {
+		return err
+	}
+	return decodeResult(&xprt.Reply{Msg: msg}, 0, s, v)
+}
+
+func words(w ...uint32) []byte {
+	b, _ := binary.Append(nil, binary.BigEndian, w)
+	return b
+}
+
+func TestCodecAgreesWithXDR2(t *testing.T) {
+	for _, v := range []any{&sample, new(time.Unix(1e9, 5).UTC()), new(3.5), new(struct{}), &[]uint32{1, 2}, new(new("text"))} {
+		var want bytes.Buffer
+		if _, err := xdr.Marshal(&want, v); err != nil {
+			t.Fatal(err)
+		}
+		msg := marshal(t, v)
+		if !bytes.Equal(msg, want.Bytes()) {
+			t.Errorf("%T is encoded as\n%x, want\n%x", v, msg, want.Bytes())
+		}
+		fresh := func() any { return reflect.New(reflect.TypeOf(v).Elem()).Interface() }
+		if got := fresh(); unmarshal(msg, got) != nil || !reflect.DeepEqual(got, v) {
+			t.Errorf("decoded %+v, want %+v", got, v)
+		}
+		for n := range msg {
+			if unmarshal(msg[:n], fresh()) == nil {
+				t.Errorf("%T decodes from %d of its %d bytes", v, n, len(msg))
+			}
+		}
+	}
+}
+
+func TestHostileMessagesBuyLittle(t *testing.T) {
+	type fat struct {
+		Kind uint32        `xdr:"union"`
+		Arm  [1 << 16]byte `xdr:"unioncase=1"`
+	}
+	type fatList struct {
+		Fat  fat
+		Next *fatList `xdr:"optional"`
+	}
+	type endless struct{ Next *endless }
+	type nest []nest
+	for name, tc := range map[string]struct {
+		msg  []byte
+		into any
+		want error
+	}{
+		"opaque":          {words(0x7ffffff0), new([]byte), errShort},
+		"string":          {words(0xffffffff), new(string), errShort},
+		"payload":         {words(0xfffffffd, 0), new(Payload), errShort},
+		"slice":           {words(0x7ffffff0, 0), new([][4]uint32), errShort},
+		"slice of void":   {words(0xffffffff), new([]struct{}), errMemory},
+		"slice of unions": {append(words(4000), make([]byte, 16000)...), new([]fat), errMemory},
+		"list of unions":  {bytes.Repeat(words(0, 1), 2000), new(fatList), errMemory},
+		"deep tree":       {bytes.Repeat(words(1), 4000), new(tree), errDepth},
+		"deep slices":     {bytes.Repeat(words(1), 4000), new(nest), errDepth},
+		"endless type":    {nil, new(endless), errDepth},
+	} {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		err := unmarshal(tc.msg, tc.into)
+		runtime.ReadMemStats(&after)
+		if used := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, tc.want) || used > 2<<20 {
+			t.Errorf("%s: %v, after allocating %d bytes", name, err, used)
+		}
+	}
+}
+
+func TestLongListNeedsNoDepth(t *testing.T) {
+	const length = 100_000
+	var list *node
+	for range length {
+		list = &node{Next: list}
+	}
+	var got node
+	if err := unmarshal(marshal(t, list), &got); err != nil {
+		t.Fatal(err)
+	}
+	n := 0
+	for e := &got; e != nil; e = e.Next {
+		n++
+	}
+	if n != length {
+		t.Errorf("%d entries, want %d", n, length)
+	}
+}
+
+func TestValuesWithNoEncoding(t *testing.T) {
+	ring := &node{Next: &node{Next: &node{}}}
+	ring.Next.Next.Next = ring.Next
+	knot := new(tree)
+	knot.Left = knot
+	for want, v := range map[string]any{
+		"no form for map":       map[string]string{},
+		"no form for interface": []any{1},
+		"nil and not optional":  struct{ P *uint32 }{},
+		"has a cycle":           ring,
+		"nests more than":       knot,
+		`"optional" does not`: struct {
+			N uint32 `xdr:"optional"`
+		}{},
+		`"unioncase=1" does not`: struct {
+			N uint32 `xdr:"unioncase=1"`
+		}{},
+		`"union" does not`: struct {
+			S string `xdr:"union"`
+		}{},
+	} {
+		if _, _, err := encode(nil, nil, v); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%T: got %v, want %q", v, err, want)
+		}
+	}
+}
+
+func TestMisplacedPayloadsAreRefused(t *testing.T) {
+	s, v, _ := resultOf(new([2]uint32))
+	req := &xprt.Request{Msg: words(4, 5), Payloads: []xprt.Payload{{Position: 4, Data: words(9)}}}
+	if decodeArgs(req, 0, s, v) == nil {
+		t.Error("a Read chunk between two numbers was ignored")
+	}
+	if decodeResult(&xprt.Reply{Msg: words(4, 5), Placed: [][]byte{words(9)}}, 0, s, v) == nil {
+		t.Error("a Write chunk that was used was ignored")
+	}
+}
+
+// FuzzDecode holds what decodes to xdr2's encoding of it.
+func FuzzDecode(f *testing.F) {
+	f.Add(marshal(f, &sample))
+	f.Add(marshal(f, new(everything)))
+	f.Fuzz(func(t *testing.T, msg []byte) {
+		var got, again everything
+		if unmarshal(msg, &got) != nil {
+			return
+		}
+		var want bytes.Buffer
+		if _, err := xdr.Marshal(&want, &got); err != nil || !bytes.Equal(marshal(t, got), want.Bytes()) {
+			t.Fatalf("%+v is not encoded as by xdr2: %v", got, err)
+		}
+		if err := unmarshal(want.Bytes(), &again); err != nil || !reflect.DeepEqual(got, again) {
+			t.Fatalf("%+v became %+v: %v", got, again, err)
+		}
+	})
+}

@@ -1,0 +1,212 @@
+package oncrpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"sync"
+	"sync/atomic"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// A Procedure says which calls a handler takes.
+type Procedure struct {
+	Program, Version, Number uint32
+
+	// Inline declares that the handler is quick and never blocks. See
+	// [xprt.InlineHandler].
+	Inline bool
+}
+
+// A Request is a call whose header has been checked. A handler must not keep
+// it, nor its Cred.
+type Request struct {
+	XID                         uint32
+	Program, Version, Procedure uint32
+
+	// Cred is the caller's credential, or nil for AUTH_NONE.
+	Cred *AuthSys
+
+	// Raw is the encoded call, with its caller's address and its connection.
+	// The arguments start at Raw.Msg[ArgsOffset].
+	Raw        *xprt.Request
+	ArgsOffset int
+
+	// Response has the header of a successful reply in Msg. A raw handler
+	// appends its result. Any handler may use Alloc and set Done.
+	Response *xprt.Response
+
+	cred AuthSys
+}
+
+// A Mux is an [xprt.InlineHandler] that hands each call to its procedure's
+// handler. It answers procedure 0 of each version that has a handler, and
+// refuses other calls, and other flavors than AUTH_NONE and AUTH_SYS, with the
+// right RPC error. The zero Mux is ready, and handlers may be added at any time.
+type Mux struct {
+	// OnError, if set, is told why a call got SYSTEM_ERR in place of its
+	// handler's own error, or GARBAGE_ARGS from the decoder.
+	OnError func(req *Request, err error)
+
+	mu     sync.Mutex // held to replace routes
+	routes atomic.Pointer[routes]
+}
+
+var _ xprt.InlineHandler = (*Mux)(nil)
+
+// routes never change once they are published.
+type routes struct {
+	procedures map[rpcmsg.Method]route
+	versions   map[uint32]VersionError // by program
+}
+
+type route struct {
+	serve  func(context.Context, *Request) error // nil for a NULL that the Mux answers
+	inline bool
+}
+
+// Handle adds a handler with a typed argument and result; struct{} is void. It
+// fills in result, or returns an error: one of this package's refusals goes to
+// the caller as it is, and any other as SYSTEM_ERR. Handle panics if a type has
+// no XDR form or the procedure has a handler.
+func Handle[Args, Result any](m *Mux, p Procedure, handler func(ctx context.Context, req *Request, args *Args, result *Result) error) {
+	argsShape, argsErr := shapeOf(reflect.TypeFor[Args]())
+	_, resultErr := shapeOf(reflect.TypeFor[Result]())
+	if err := errors.Join(argsErr, resultErr); err != nil {
+		panic("oncrpc: " + err.Error())
+	}
+	if handler == nil {
+		panic("oncrpc: nil handler")
+	}
+	m.HandleRaw(p, func(ctx context.Context, req *Request) (err error) {
+		args, result := new(Args), new(Result)
+		if err := decodeArgs(req.Raw, req.ArgsOffset, argsShape, reflect.ValueOf(args).Elem()); err != nil {
+			m.report(req, fmt.Errorf("oncrpc: cannot decode the arguments: %w", err))
+			return ErrGarbageArgs
+		}
+		if err := handler(ctx, req, args, result); err != nil {
+			return err
+		}
+		resp := req.Response
+		if resp.Msg, resp.Payloads, err = encode(resp.Msg, resp.Payloads, result); err != nil {
+			return fmt.Errorf("oncrpc: cannot encode the result: %w", err)
+		}
+		return nil
+	})
+}
+
+// HandleRaw is [Handle] for a handler that does its own XDR.
+func (m *Mux) HandleRaw(p Procedure, handler func(ctx context.Context, req *Request) error) {
+	if handler == nil {
+		panic("oncrpc: nil handler")
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	old := m.current()
+	method := rpcmsg.Method{Program: p.Program, Version: p.Version, Procedure: p.Number}
+	if old.procedures[method].serve != nil {
+		panic(fmt.Sprintf("oncrpc: program %d version %d procedure %d has a handler already", p.Program, p.Version, p.Number))
+	}
+	r := &routes{map[rpcmsg.Method]route{nullOf(method): {inline: true}}, map[uint32]VersionError{}}
+	maps.Copy(r.procedures, old.procedures)
+	maps.Copy(r.versions, old.versions)
+	r.procedures[method] = route{handler, p.Inline}
+	offer, known := r.versions[p.Program]
+	if !known {
+		offer.Low = p.Version
+	}
+	r.versions[p.Program] = VersionError{Low: min(offer.Low, p.Version), High: max(offer.High, p.Version)}
+	m.routes.Store(r)
+}
+
+var noRoutes routes
+
+func (m *Mux) current() *routes {
+	if r := m.routes.Load(); r != nil {
+		return r
+	}
+	return &noRoutes
+}
+
+func nullOf(m rpcmsg.Method) rpcmsg.Method {
+	m.Procedure = 0
+	return m
+}
+
+// Inline reports whether the procedure was declared so.
+func (m *Mux) Inline(program, version, procedure uint32) bool {
+	return m.current().procedures[rpcmsg.Method{Program: program, Version: version, Procedure: procedure}].inline
+}
+
+var requests = sync.Pool{New: func() any { return new(Request) }}
+
+// ServeRPC answers a call.
+func (m *Mux) ServeRPC(ctx context.Context, raw *xprt.Request, resp *xprt.Response) {
+	req := requests.Get().(*Request)
+	req.Raw, req.Response = raw, resp
+	if err := m.serve(ctx, req); err != nil {
+		header, isRefusal := headerFor(err)
+		if !isRefusal {
+			m.report(req, err)
+		}
+		header.XID = req.XID
+		clear(resp.Payloads)
+		resp.Msg, resp.Payloads = header.Append(nil), resp.Payloads[:0] // Msg may now be a handler's own buffer
+	}
+	req.Raw, req.Response, req.Cred = nil, nil, nil
+	requests.Put(req)
+}
+
+func (m *Mux) serve(ctx context.Context, req *Request) error {
+	var call rpcmsg.Call
+	offset, err := call.Parse(req.Raw.Msg)
+	req.XID, req.Program, req.Version, req.Procedure, req.ArgsOffset = call.XID, call.Program, call.Version, call.Procedure, offset
+	switch {
+	case err == rpcmsg.ErrRPCVersion:
+		return VersionError{RPC: true, Low: rpcmsg.RPCVersion, High: rpcmsg.RPCVersion}
+	case err == rpcmsg.ErrAuthLength && call.Cred.Body != nil:
+		return AuthBadVerf
+	case err == rpcmsg.ErrAuthLength:
+		return AuthBadCred
+	case err != nil:
+		return ErrGarbageArgs
+	case call.Cred.Flavor == rpcmsg.AuthSys:
+		if req.Cred = &req.cred; !req.cred.parse(call.Cred.Body) {
+			return AuthBadCred
+		}
+	case call.Cred.Flavor != rpcmsg.AuthNone:
+		return AuthRejectedCred
+	}
+
+	routes := m.current()
+	route, ok := routes.procedures[call.Method]
+	if !ok {
+		return routes.refusal(call.Method)
+	}
+	req.Response.Msg = rpcmsg.AppendAccepted(req.Response.Msg, call.XID, rpcmsg.Success)
+	if route.serve == nil {
+		return nil
+	}
+	return route.serve(ctx, req)
+}
+
+// refusal says which part of a method that has no route is unknown.
+func (r *routes) refusal(m rpcmsg.Method) error {
+	if _, ok := r.procedures[nullOf(m)]; ok {
+		return ErrProcUnavail
+	}
+	if offer, ok := r.versions[m.Program]; ok {
+		return offer
+	}
+	return ErrProgUnavail
+}
+
+func (m *Mux) report(req *Request, err error) {
+	if m.OnError != nil {
+		m.OnError(req, err)
+	}
+}

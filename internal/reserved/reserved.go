@@ -1,0 +1,43 @@
+// Package reserved dials TCP from a port below 1024, which many NFS servers
+// take as the sign that root sent the call.
+package reserved
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+)
+
+// The range that Linux's own client uses, clear of the well-known services.
+const (
+	lowest  = 665
+	highest = 1023
+)
+
+// ErrNoPort says that this process may not have a reserved port, or that none is free.
+var ErrNoPort = errors.New("cannot get a reserved port")
+
+// Dial connects to addr from a reserved port of source, which may be the zero Addr.
+func Dial(ctx context.Context, source netip.Addr, addr string) (net.Conn, error) {
+	const count = highest - lowest + 1
+	first := rand.IntN(count)
+	for i := range count {
+		d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(source, uint16(lowest+(first+i)%count)))}
+		conn, err := d.DialContext(ctx, "tcp", addr)
+		sys, ok := errors.AsType[*os.SyscallError](err)
+		switch {
+		case !ok || sys.Syscall != "bind":
+			return conn, err
+		case errors.Is(err, os.ErrPermission):
+			return nil, fmt.Errorf("%w: that needs root or CAP_NET_BIND_SERVICE", ErrNoPort)
+		case !errors.Is(err, syscall.EADDRINUSE):
+			return nil, fmt.Errorf("%w: %w", ErrNoPort, err)
+		}
+	}
+	return nil, fmt.Errorf("%w: all from %d to %d are in use", ErrNoPort, lowest, highest)
+}

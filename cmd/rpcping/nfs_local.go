@@ -1,0 +1,157 @@
+package main
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// A localError is about the local file of a copy, and names it.
+type localError struct{ error }
+
+func (e localError) Unwrap() error { return e.error }
+
+// fileError names the file as the user did, in place of a temporary one.
+func fileError(action, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if e, ok := errors.AsType[*fs.PathError](err); ok {
+		err = e.Err
+	}
+	return localError{fmt.Errorf("cannot %s %s: %w", action, name, err)}
+}
+
+// A source is the file that put reads.
+type source struct {
+	*os.File
+	size int64 // 0 unless it is a regular file
+	perm fs.FileMode
+}
+
+func openSource(name string) (*source, error) {
+	s := &source{File: os.Stdin, perm: 0o644}
+	var err error
+	if name != "-" {
+		if s.File, err = os.Open(name); err != nil {
+			return nil, fileError("read", name, err)
+		}
+	}
+	info, err := s.Stat()
+	if err == nil && info.IsDir() {
+		err = errors.New("it is a directory")
+	}
+	if err != nil {
+		s.Close()
+		return nil, fileError("read", name, err)
+	}
+	if info.Mode().IsRegular() {
+		s.size, s.perm = info.Size(), info.Mode().Perm()|0o200 // some servers refuse even its creator a read-only file
+	}
+	return s, nil
+}
+
+func (s *source) Read(p []byte) (int, error) {
+	n, err := s.File.Read(p)
+	if err == io.EOF {
+		return n, err
+	}
+	return n, fileError("read", s.Name(), err)
+}
+
+// A destination is where get writes. A regular file is written under another
+// name beside it, and renamed once it is whole. A device or a pipe is written
+// to directly.
+type destination struct {
+	name string      // for messages
+	path string      // with symbolic links resolved
+	old  fs.FileInfo // of what is there, or nil
+
+	w    io.Writer
+	file *os.File
+	temp string // while there is one
+}
+
+// findDestination checks the name that the user gave. In a directory, the file is called base.
+func findDestination(name, base string, stdout io.Writer) (*destination, error) {
+	switch name {
+	case "":
+		return nil, usagef("FILE is empty")
+	case "-":
+		return &destination{name: name, w: stdout}, nil
+	}
+	if info, err := os.Stat(name); err == nil && info.IsDir() || os.IsPathSeparator(name[len(name)-1]) {
+		name = filepath.Join(name, filepath.Base(base))
+	}
+	d := &destination{name: name, path: name}
+	var err error
+	switch d.old, err = os.Stat(name); {
+	case errors.Is(err, fs.ErrNotExist):
+		_, err = os.Stat(filepath.Dir(name))
+	case err != nil:
+	case d.old.IsDir():
+		err = errors.New("it is a directory")
+	case d.old.Mode().IsRegular():
+		d.path, err = filepath.EvalSymlinks(name)
+	}
+	return d, fileError("write", name, err)
+}
+
+// open starts the file. A new one gets perm, less the umask; a replacement keeps the old one's.
+func (d *destination) open(perm fs.FileMode) (err error) {
+	switch {
+	case d.w != nil:
+		return nil
+	case d.old != nil && !d.old.Mode().IsRegular():
+		d.file, err = os.OpenFile(d.path, os.O_WRONLY, 0)
+	default:
+		if d.old != nil {
+			perm = d.old.Mode().Perm()
+		}
+		temp := filepath.Join(filepath.Dir(d.path), ".rpcping-"+rand.Text()[:8]+".part")
+		if d.file, err = os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, perm); err != nil {
+			break
+		}
+		if d.temp = temp; d.old != nil {
+			_ = d.file.Chmod(perm) // undoes the umask, on file systems that have modes
+		}
+	}
+	d.w = d.file
+	return fileError("write", d.name, err)
+}
+
+func (d *destination) Write(p []byte) (int, error) {
+	n, err := d.w.Write(p)
+	return n, fileError("write", d.name, err)
+}
+
+// keep makes the file durable and gives it its name.
+func (d *destination) keep() (err error) {
+	switch {
+	case d.temp != "":
+		if err = cmp.Or(d.file.Sync(), d.file.Close()); err == nil {
+			err = os.Rename(d.temp, d.path)
+		}
+	case d.file != nil:
+		err = d.file.Close()
+	}
+	if err == nil {
+		d.file, d.temp = nil, ""
+	}
+	return fileError("write", d.name, err)
+}
+
+// discard removes what keep has not kept.
+func (d *destination) discard() {
+	if d.file != nil {
+		d.file.Close()
+	}
+	if d.temp != "" {
+		os.Remove(d.temp)
+	}
+}

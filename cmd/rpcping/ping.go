@@ -1,0 +1,176 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"strings"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/histogram"
+	"github.com/xprtrdma/xprtrdma/internal/nfs3"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
+)
+
+func init() {
+	register(&command{
+		name:  defaultCommand,
+		usage: []string{"ADDR [-c N] [-i DURATION] [--prog N] [--vers N]"},
+		about: `
+Sends NULL calls over RPC-over-RDMA and prints their round-trip times. ADDR is
+HOST[:PORT], with IPv6 in brackets and port 20049 by default.`,
+		examples: []string{
+			"rpcping demo",
+			"rpcping nfs1 -c 5",
+			"rpcping [2001:db8::2]:20049 --provider roce --vers 4 -i 0.2",
+			"rpcping nfs put big.bin nfs1:/export/big.bin --trace put.json",
+		},
+		role:  connects,
+		setup: setupPing,
+	})
+}
+
+// A pinger sends one NULL call at a time.
+type pinger struct {
+	*env
+	program, version uint32
+	count            int // 0 for no end
+	interval         time.Duration
+	quiet            bool
+
+	peer    string
+	result  measurement
+	lastErr error
+}
+
+func setupPing(fs *flagSet) runFunc {
+	count := fs.count("c", 0, 1, math.MaxInt, "stop after `N` calls (default: at Ctrl-C)")
+	interval := fs.duration("i", time.Second, 0, "start a call every `DURATION`, such as 0.2 or 200ms")
+	quiet := fs.Bool("q", false, "print only the first line and the summary")
+	version := fs.count("vers", 0, 0, math.MaxInt32, "version `N` of the program (default: its usual one, 3 for NFS)")
+	prog := uint32(nfs3.Program)
+	fs.Var(parsed[uint32]{&prog, parseProgram, programName}, "prog", "the program: a number `N`, or a name such as nfs, nfsacl or test")
+
+	return func(ctx context.Context, e *env, args []string) error {
+		if len(args) == 0 {
+			return usagef("give an address to ping, or a command: %s", strings.Join(commandNames(), ", "))
+		}
+		hint := suggest(args[0], commandNames())
+		if len(args) > 1 && !strings.ContainsAny(args[0], ".:") && hint != "" {
+			return usagef("unknown command %q%s", args[0], hint)
+		}
+		addr, err := addrArg(args)
+		if err != nil {
+			return err
+		}
+		p := &pinger{env: e, program: prog, version: uint32(*version), count: *count, interval: *interval, quiet: *quiet}
+		if !fs.given("vers") {
+			p.version = 3
+			if known, ok := findProgram(prog); ok {
+				p.version = known.version
+			}
+		}
+		err = p.run(ctx, addr)
+		if _, ok := errors.AsType[*net.DNSError](err); ok {
+			return fmt.Errorf("%w%s", err, hint)
+		}
+		return err
+	}
+}
+
+func (p *pinger) run(ctx context.Context, addr string) error {
+	c, info, err := p.dial(ctx, addr, nil)
+	if err != nil {
+		return err
+	}
+	name := addr
+	if p.peer = info.Verbs.RemoteAddr.String(); !info.Verbs.RemoteAddr.IsValid() {
+		p.peer = addr
+	} else if p.peer != addr {
+		name += " (" + p.peer + ")"
+	}
+	p.printf("RPCPING %s %s version %d over %s\n", name, programName(p.program), p.version, describeProvider(info.Verbs))
+
+	p.result.latency = new(histogram.Histogram)
+	before, start := mallocs(), time.Now()
+	p.loop(ctx, c)
+	p.result.elapsed, p.result.mallocs = time.Since(start), mallocs()-before
+	_ = c.Close() // the calls have ended, so nothing is left to fail
+
+	p.summarize(addr, c.Stats())
+	if err := p.printJSON(newReport(info.Verbs.Provider.Name(), p.result, c.Stats())); err != nil {
+		return err
+	}
+	if p.result.errors > 0 {
+		return errReported
+	}
+	return nil
+}
+
+func (p *pinger) loop(ctx context.Context, c *xprt.Client) {
+	client := oncrpc.NewClient(c, p.program, p.version, &oncrpc.Config{Timeout: p.timeout})
+	pause := time.NewTimer(0)
+	defer pause.Stop()
+	for seq := 1; ; seq++ {
+		start := time.Now()
+		err := client.Call(ctx, 0, nil, nil)
+		took := time.Since(start)
+		if err != nil && ctx.Err() != nil {
+			// Ctrl-C cannot be timed to miss a call, so one that it cuts off
+			// fails only if the server was silent for long or throughout.
+			if seq > 1 && took < time.Second {
+				return
+			}
+			err = fmt.Errorf("interrupted after %s with no reply", formatDuration(took))
+		}
+		p.record(seq, took, err)
+		if seq == p.count || ctx.Err() != nil {
+			return
+		}
+		if wait := p.interval - time.Since(start); wait > 0 {
+			pause.Reset(wait)
+			select {
+			case <-pause.C:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}
+}
+
+func (p *pinger) record(seq int, took time.Duration, err error) {
+	p.result.calls++
+	if err == nil {
+		p.result.latency.Add(took)
+		if !p.quiet && !p.json {
+			p.printf("reply from %s: seq=%d time=%.3f ms\n", p.peer, seq, millis(took))
+		}
+		return
+	}
+	p.result.errors++
+	if !p.quiet || p.lastErr == nil || p.lastErr.Error() != err.Error() {
+		p.warnf("%s: seq=%d: %v", p.peer, seq, p.explain(err))
+	}
+	p.lastErr = err
+}
+
+func (p *pinger) summarize(addr string, stats xprt.Stats) {
+	r, h := p.result, p.result.latency
+	p.printf("\n--- %s rpcping statistics ---\n", addr)
+	p.printf("%s, %d succeeded, %.4g%% failed, ", plural(r.calls, "call"), r.calls-r.errors, 100*ratio(r.errors, float64(r.calls)))
+	if stats.Reconnects > 0 {
+		p.printf("%s, ", plural(stats.Reconnects, "reconnect"))
+	}
+	p.printf("time %dms\n", r.elapsed.Milliseconds())
+	if h.Count() > 0 {
+		p.printf("rtt min/avg/max/mdev = %.3f/%.3f/%.3f/%.3f ms\n", millis(h.Min()), millis(h.Mean()), millis(h.Max()), millis(h.StdDev()))
+	}
+	if h.Count() >= 10 {
+		p.printHistogram(h)
+	}
+}
+
+func millis(d time.Duration) float64 { return micros(d) / 1000 }

@@ -1,0 +1,75 @@
+// Gonfs serves a directory by NFSv3 over RDMA, with willscott/go-nfs unchanged.
+//
+//	gonfs [-provider NAME] [-host IP] [-port N] [-mountport N] DIRECTORY
+//
+// It checks no credentials: whoever reaches it can read and write the
+// directory. Linux mounts it with
+//
+//	mount -t nfs -o vers=3,proto=rdma,port=20049,mountproto=tcp,mountport=20048,nolock,noacl HOST:/ /mnt
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"flag"
+	"fmt"
+	"log"
+	"net"
+
+	nfs "github.com/willscott/go-nfs"
+	"github.com/willscott/go-nfs/helpers"
+
+	"github.com/xprtrdma/xprtrdma/verbs/provider"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/drc"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
+)
+
+func main() {
+	providerName := flag.String("provider", "auto", "auto, roce, iwarp or ibv")
+	host := flag.String("host", "127.0.0.1", "the IP address to listen on")
+	port := flag.String("port", "20049", "the port for NFS, over RDMA")
+	mountPort := flag.String("mountport", "20048", "the port for MOUNT, over TCP")
+	flag.Parse()
+	if flag.NArg() != 1 {
+		log.Fatal("usage: gonfs [-provider NAME] [-host IP] [-port N] [-mountport N] DIRECTORY")
+	}
+	log.Fatal(serve(flag.Arg(0), *providerName, net.JoinHostPort(*host, *port), net.JoinHostPort(*host, *mountPort)))
+}
+
+func serve(dir, providerName, rdmaAddr, tcpAddr string) error {
+	// One server answers on both transports, so that they agree on file
+	// handles and on the write verifier.
+	fs := helpers.NewNullAuthHandler(newDirFS(dir))
+	server := &nfs.Server{Handler: helpers.NewCachingHandler(fs, 1<<16)}
+	_, _ = rand.Read(server.ID[:]) // It never fails.
+
+	// Linux sends MOUNT over TCP, even for an RDMA mount.
+	tcp, err := net.Listen("tcp", tcpAddr)
+	if err != nil {
+		return err
+	}
+
+	p, err := provider.New(providerName, nil)
+	if err != nil {
+		return err
+	}
+	l, err := xprt.Listen(context.Background(), p, rdmaAddr)
+	if err != nil {
+		return err
+	}
+	rdma := stream.Listen(l, &stream.Config{
+		Binding: nfsbind.New(nil),
+		// Linux repeats its calls after a reconnect, and go-nfs has no reply cache.
+		Wrap: func(h xprt.Handler) xprt.Handler {
+			return drc.New(h, &drc.Config{Filter: nfsbind.NonIdempotent})
+		},
+	})
+	fmt.Printf("serving %s on %s over %s\n", dir, rdma.Addr(), l.Info().Provider.Name())
+
+	failed := make(chan error, 2)
+	go func() { failed <- server.Serve(tcp) }()
+	go func() { failed <- server.Serve(rdma) }()
+	return <-failed
+}

@@ -1,0 +1,44 @@
+//go:build lab
+
+package knfsd_test
+
+import (
+	"slices"
+	"testing"
+)
+
+func TestTsharkDecodes(t *testing.T) {
+	eachClient(t, func(t *testing.T, c *client) {
+		data := noise(20_001)
+		capture := c.Capture(t)
+		c.put(t, data, c.remote("file"))
+		c.get(t, data, c.remote("file"))
+
+		rows := capture.Decode(t, "rpcordma || nfs || iwarp_mpa.rep || _ws.malformed",
+			"_ws.malformed", "iwarp_mpa.crc_flag", "nfs.procedure_v3", "rpc.msgtyp", "nfs.count3", "rpcordma.reads_count", "rpcordma.writes_count")
+		if i := slices.IndexFunc(rows, func(row []string) bool { return row[0] != "" }); i >= 0 {
+			t.Errorf("tshark finds a malformed packet: %q", rows[i])
+		}
+		// has reports whether some packet has these fields, from the first'th on.
+		has := func(first int, fields ...string) bool {
+			return slices.ContainsFunc(rows, func(row []string) bool { return slices.Equal(row[first:][:len(fields)], fields) })
+		}
+		for what, found := range map[string]bool{
+			"Read chunk":                    has(5, "1", "0"),
+			"WRITE call":                    has(2, "7", "0", "20001"),
+			"WRITE reply":                   has(2, "7", "1", "20001"),
+			"READ call with a Write chunk":  has(2, "6", "0", "20001", "0", "1"),
+			"READ reply with a Write chunk": has(2, "6", "1", "20001", "0", "1"),
+		} {
+			if !found {
+				t.Errorf("tshark finds no %s", what)
+			}
+		}
+		if crc := has(1, "1"); crc != c.crc {
+			t.Errorf("siw agreed to CRC: %v, want %v", crc, c.crc)
+		}
+		if t.Failed() {
+			t.Logf("%q", rows)
+		}
+	})
+}

@@ -1,0 +1,84 @@
+//go:build lab
+
+package mount_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/go-git/go-billy/v5"
+	"github.com/go-git/go-billy/v5/osfs"
+	nfs "github.com/willscott/go-nfs"
+	"github.com/willscott/go-nfs/helpers"
+
+	"github.com/xprtrdma/xprtrdma/integration/lab"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
+)
+
+const gonfsDir = "integration/examples/gonfs"
+
+func TestGoNFS(t *testing.T) {
+	lab.Each(t, func(t *testing.T, g *lab.Guest) {
+		dir := lab.TempDir(t)
+		lab.Start(t, lab.Build(t, gonfsDir), "-provider", g.Provider, "-host", g.Host, dir).WaitFor(t, "over "+g.Provider)
+		m := mountV3(t, g)
+		t.Run("Git", m.checkGit)
+		m.checkWorkload(t, hostShell(dir), 1)
+	})
+}
+
+func TestGoNFSOnIBV(t *testing.T) {
+	lab.Each(t, func(t *testing.T, g *lab.Guest) {
+		dir := exportDir(t, g)
+		g.Start(t, "exec %s -provider ibv -host %s -port 21049 -mountport 21048 %s", g.Install(t, lab.BuildIBV(t, gonfsDir)), g.Addr, dir).WaitFor(t, "over ibv")
+		m := mountNFS(t, g, v3Options+",port=21049,mountport=21048", g.Addr+":/") // knfsd has the usual ports
+		m.checkWorkload(t, guestShell(g, dir), 1)
+	})
+}
+
+// A meetingFS holds each Open until all the expected ones have arrived.
+type meetingFS struct {
+	billy.Filesystem
+	missing atomic.Int32
+	met     chan struct{}
+}
+
+func (fs *meetingFS) Open(name string) (billy.File, error) {
+	if fs.missing.Add(-1) == 0 {
+		close(fs.met)
+	}
+	select {
+	case <-fs.met:
+		return fs.Filesystem.Open(name)
+	case <-time.After(30 * time.Second):
+		return nil, fmt.Errorf("%d calls have not arrived", fs.missing.Load())
+	}
+}
+
+// On one TCP connection, go-nfs runs one call at a time.
+func TestGoNFSRunsCallsAtOnce(t *testing.T) {
+	const calls = 32
+	lab.Each(t, func(t *testing.T, g *lab.Guest) {
+		fs := &meetingFS{Filesystem: osfs.New(t.TempDir()), met: make(chan struct{})}
+		fs.missing.Store(calls)
+		if err := os.WriteFile(filepath.Join(fs.Root(), "file"), make([]byte, calls*4096), 0o644); err != nil {
+			t.Fatal(err)
+		}
+		server := &nfs.Server{Handler: helpers.NewCachingHandler(helpers.NewNullAuthHandler(fs), 16), ID: [8]byte{1}}
+		tcp, rdma := listenTCP(t, g, 20048), stream.Listen(listen(t, g), &stream.Config{Binding: nfsbind.New(nil)})
+		serve(t, func() error { return server.Serve(tcp) }, tcp.Close)
+		serve(t, func() error { return server.Serve(rdma) }, rdma.Close)
+
+		m := mountV3(t, g)
+		m.run(t, fmt.Sprintf("fio --name=read --filename=file --readonly --rw=read --bs=4k --direct=1 --ioengine=libaio --iodepth=%d --thread", calls))
+		if n := fs.missing.Load(); n != 0 {
+			t.Errorf("the server saw %d READs, want %d", calls-n, calls)
+		}
+		m.checkHealthy(t, 1)
+	})
+}

@@ -1,0 +1,101 @@
+//go:build lab
+
+package mount_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+// oddSizes lie on both sides of the inline threshold, a page, an MR and the largest READ.
+const oddSizes = "1 3 3777 3950 4097 131073 1048579"
+
+// checkWorkload moves data and names through the mount, and compares what the
+// client sees with what backing, a shell in the served directory, sees.
+func (m *mount) checkWorkload(t *testing.T, backing shell, transports int) {
+	t.Run("OddSizes", func(t *testing.T) {
+		// Each source is named after its size.
+		want := m.run(t, `
+			if mkdir /run/odd 2>/dev/null; then
+				for n in `+oddSizes+`; do head -c $n /dev/urandom >/run/odd/$n; done
+			fi
+			cp -r /run/odd buffered
+			mkdir direct
+			for n in `+oddSizes+`; do dd if=/run/odd/$n of=direct/$n bs=$n oflag=direct status=none; done
+			dd if=direct/131073 of=strided bs=4099 iflag=direct oflag=direct status=none
+			cd /run/odd; cksum *`)
+		for _, kind := range []string{"buffered", "direct"} {
+			if got := backing(t, "cmp strided direct/131073; cd "+kind+"; cksum *"); got != want {
+				t.Errorf("%s writes left\n%s\nwant\n%s", kind, got, want)
+			}
+		}
+		m.run(t, `
+			echo 1 >/proc/sys/vm/drop_caches
+			diff -r /run/odd direct
+			mkdir -p /run/back
+			for n in `+oddSizes+`; do dd if=buffered/$n of=/run/back/$n bs=$n iflag=direct status=none; done
+			diff -r /run/odd /run/back`)
+	})
+
+	t.Run("Fio", func(t *testing.T) {
+		out := m.run(t, `fio --size=4m --bsrange=513-200k --bs_unaligned --rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0 --thread \
+			--name=direct --direct=1 --ioengine=libaio --iodepth=16 --name=buffered --end_fsync=1 --invalidate=1`)
+		if strings.Count(out, "err= 0") != 2 || !strings.Contains(out, "READ:") {
+			t.Errorf("fio did not verify both jobs:\n%s", out)
+		}
+	})
+
+	t.Run("Directory", func(t *testing.T) {
+		m.run(t, "mkdir many")
+		backing(t, "cd many; seq -f 'an-entry-with-a-long-name-%g' 1500 | xargs touch")
+		got, want := m.run(t, "echo 2 >/proc/sys/vm/drop_caches; ls many"), backing(t, "ls many")
+		if n := len(strings.Fields(got)); got != want || n != 1500 {
+			t.Errorf("the mount lists %d names, which are not the server's 1500", n)
+		}
+	})
+
+	t.Run("Symlink", func(t *testing.T) {
+		// The longer target needs a Read chunk, and both need a Reply chunk to come back.
+		for _, size := range []int{1001, 4093} {
+			name, target := fmt.Sprint("link", size), strings.Repeat("component/", 410)[:size]
+			m.run(t, "ln -s "+target+" "+name+"; echo 3 >/proc/sys/vm/drop_caches")
+			for where, sh := range map[string]shell{"the mount": m.run, "the server": backing} {
+				if got := sh(t, "readlink "+name); got != target {
+					t.Errorf("on %s, a link of %d bytes reads as %d bytes: %q", where, size, len(got), got)
+				}
+			}
+		}
+	})
+
+	if s := m.checkHealthy(t, transports); s.ReadSegments == 0 || s.WriteSegments == 0 || s.ReplySegments == 0 {
+		t.Errorf("the workload did not use each kind of chunk: %+v", s)
+	}
+}
+
+// checkGit clones a repository of real files into the mount, and has git check every object.
+func (m *mount) checkGit(t *testing.T) {
+	m.run(t, `
+		export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=safe.directory GIT_CONFIG_VALUE_0='*'
+		if [ ! -e /run/origin ]; then
+			git init -q /run/origin
+			cp -r /usr/share/perl/5.*.*/{File,Pod} /usr/bin/bash /run/origin
+			git -C /run/origin -c core.compression=1 add .
+			git -C /run/origin -c user.name=lab -c user.email=lab@example.com commit -qm files
+		fi
+		git clone -q --no-local /run/origin clone
+		echo 1 >/proc/sys/vm/drop_caches
+		git -C clone fsck --full --strict
+		diff -r -x .git /run/origin clone`)
+}
+
+// checkStress runs stress-ng's file stressors together, each checking its data.
+func (m *mount) checkStress(t *testing.T) {
+	out := m.run(t, `stress-ng --verify --timeout 8 --temp-path . --metrics-brief \
+		--hdd 1 --hdd-bytes 4m --hdd-opts wr-rnd,rd-rnd,direct --readahead 1 --readahead-bytes 4m --seek 1 --seek-size 4m \
+		--aiol 1 --mmap 1 --mmap-file --mmap-bytes 1m --rename 1 --dentry 1 --dentries 32`)
+	t.Log(out)
+	if !strings.Contains(out, "] successful run completed") || strings.Contains(out, "fail:") {
+		t.Error("stress-ng found a fault")
+	}
+}

@@ -1,0 +1,195 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"go.opentelemetry.io/otel/exporters/stdout/stdouttrace"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+
+	"github.com/xprtrdma/xprtrdma/internal/load"
+	"github.com/xprtrdma/xprtrdma/internal/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/traceview"
+	"github.com/xprtrdma/xprtrdma/verbs/provider"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+func init() {
+	register(&command{
+		name:    "demo",
+		summary: "Run a server and a client in one process, and draw a call's trace",
+		usage:   []string{""},
+		about: `
+Starts a server and a client on loopback, over iwarp unless --provider names
+another. It moves and checks data through each kind of chunk, then draws the work
+completions of one call. It needs no privilege, module or device.`,
+		examples: []string{"rpcping demo", "rpcping demo --provider roce", "rpcping demo --trace demo.json && rpcping trace demo.json"},
+		role:     connects,
+		setup:    func(*flagSet) runFunc { return runDemo },
+	})
+}
+
+var demoCases = []benchCase{
+	{Op: "null", Depth: 1},
+	{Op: "null", Depth: 32, Async: true},
+	{Op: "write", Size: 1 << 20, Depth: 4},
+	{Op: "read", Size: 1 << 20, Depth: 4},
+	{Op: "echo", Size: 64 << 10, Depth: 4},
+	{Op: "long", Size: 64 << 10, Depth: 4},
+}
+
+func runDemo(ctx context.Context, e *env, args []string) (err error) {
+	if err := wantArgs(args); err != nil {
+		return err
+	}
+	if e.providerName == "auto" {
+		if e.provider, err = provider.New("iwarp", &e.providerConfig); err != nil {
+			return err
+		}
+	}
+	pair, err := startDemoPair(ctx, e, e.telemetry)
+	if err != nil {
+		return err
+	}
+	e.printf("RPC-over-RDMA on %s over %s, with every byte that comes back checked\n\n", pair.addr, e.provider.Name())
+	total, err := pair.moveData(ctx, e)
+	pair.close()
+
+	stats := pair.client.Stats()
+	stats.Completions += pair.server.Stats().Completions // --trace has both ends' spans
+	if err = errors.Join(err, e.printJSON(loadReport(e.provider.Name(), total, stats))); err != nil || e.json {
+		return err
+	}
+	call, err := traceDemoCall(ctx, e)
+	if err != nil {
+		return err
+	}
+	e.printf("\nOne more echo, traced: each wc_ row is a work request, from post to completion.\n\n")
+	drawWaterfall(e.stdout, call)
+	return nil
+}
+
+// A demoPair is a server and its client.
+type demoPair struct {
+	addr   string
+	server *xprt.Server
+	client *xprt.Client
+	served chan error
+}
+
+func startDemoPair(ctx context.Context, e *env, telemetry xprt.Telemetry) (*demoPair, error) {
+	l, err := xprt.Listen(ctx, e.provider, "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	p := &demoPair{addr: l.Info().LocalAddr.String(), server: e.server(new(testprog.Handler)), served: make(chan error, 1)}
+	cfg := e.clientConfig()
+	cfg.Telemetry, p.server.Telemetry = telemetry, telemetry
+	go func() { p.served <- p.server.Serve(l) }()
+	if p.client, _, err = e.dial(ctx, p.addr, cfg); err != nil {
+		p.close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// close returns once both ends have made their last spans. Their errors would
+// say only that they are closed.
+func (p *demoPair) close() {
+	if p.client != nil {
+		_ = p.client.Close()
+	}
+	_ = p.server.Close()
+	<-p.served
+}
+
+// moveData runs the cases and returns their sum.
+func (p *demoPair) moveData(ctx context.Context, e *env) (*load.Result, error) {
+	const row = "%-12s %5v  %-24s %9v %11s %10s"
+	e.printf("%s\n", e.stdout.paint(bold, fmt.Sprintf(row, "call", "depth", "carried by", "calls/s", "data/s", "median")))
+	total := new(load.Result)
+	var allocs float64
+	for _, b := range demoCases {
+		cfg := load.Config{
+			Procedure: benchProcedures[b.Op], Size: b.Size, Depth: b.Depth, Async: b.Async,
+			Verify: true, Timeout: e.timeout, Memory: e.provider,
+		}
+		if e.traceFile != "" {
+			cfg.Count = 50 // keeps the file small
+		} else {
+			cfg.Duration = 300 * time.Millisecond
+		}
+		before := p.client.Stats()
+		r, err := load.Run(ctx, p.client, cfg)
+		total.Calls, total.Errors = total.Calls+r.Calls, total.Errors+r.Errors
+		total.Bytes, total.Elapsed = total.Bytes+r.Bytes, total.Elapsed+r.Elapsed
+		total.Latency.Merge(&r.Latency)
+		allocs += r.AllocsPerCall * float64(r.Calls)
+		total.AllocsPerCall = allocs / float64(max(total.Calls, 1))
+		if err := cmp.Or(err, ctx.Err()); err != nil {
+			return total, fmt.Errorf("%s: %w", b.Op, e.explain(err))
+		}
+
+		name, data := b.Op, "-"
+		if b.Size > 0 {
+			name, data = name+" "+exactSize(b.Size), formatBytes(ratio(uint64(r.Bytes), r.Elapsed.Seconds()))
+		}
+		e.printf(row+"\n", name, b.Depth, chunksUsed(before, p.client.Stats()),
+			int(ratio(uint64(r.Calls), r.Elapsed.Seconds())), data, formatDuration(r.Latency.Quantile(0.5)))
+	}
+	return total, nil
+}
+
+// chunksUsed names the kinds of chunk that were offered between two snapshots.
+func chunksUsed(before, after xprt.Stats) string {
+	var kinds []string
+	for _, kind := range []struct {
+		name string
+		used bool
+	}{
+		{"long call", after.LongCalls > before.LongCalls},
+		{"Read chunk", after.ReadChunks > before.ReadChunks},
+		{"Write chunk", after.WriteChunks > before.WriteChunks},
+		{"Reply chunk", after.ReplyChunks > before.ReplyChunks},
+	} {
+		if kind.used {
+			kinds = append(kinds, kind.name)
+		}
+	}
+	return cmp.Or(strings.Join(kinds, ", "), "inline")
+}
+
+// traceDemoCall traces both ends of some calls with chunks, by the same way
+// that --trace and 'rpcping trace' take, and returns the median one.
+func traceDemoCall(ctx context.Context, e *env) (traceview.Call, error) {
+	const calls = 15
+	var spans bytes.Buffer
+	exporter, err := stdouttrace.New(stdouttrace.WithWriter(&spans))
+	if err != nil {
+		return traceview.Call{}, err
+	}
+	tracer := sdktrace.NewTracerProvider(sdktrace.WithSyncer(exporter), sdktrace.WithSampler(sdktrace.AlwaysSample()))
+	pair, err := startDemoPair(ctx, e, xprt.Telemetry{TracerProvider: tracer, MethodName: methodName})
+	if err != nil {
+		return traceview.Call{}, err
+	}
+	_, err = load.Run(ctx, pair.client, load.Config{Procedure: testprog.Echo, Size: 512 << 10, Count: calls, Verify: true, Timeout: e.timeout})
+	pair.close()
+	if err = cmp.Or(err, tracer.Shutdown(ctx)); err != nil {
+		return traceview.Call{}, e.explain(err)
+	}
+	file, err := traceview.Read(ctx, &spans, traceLimit)
+	if err != nil {
+		return traceview.Call{}, fmt.Errorf("the call's trace: %w", err)
+	}
+	slower := traceview.Slowest(traceview.BestKnown(traceview.Join(file.Ends)), calls/2+1)
+	if len(slower) == 0 {
+		return traceview.Call{}, errors.New("the calls left no spans")
+	}
+	return slower[len(slower)-1], nil
+}

@@ -1,0 +1,193 @@
+package traceview
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+const us = time.Microsecond
+
+// span is a line of a trace. Its times are microseconds into the given year.
+func span(name string, id, parent, kind, year, from, to int, attributes string) string {
+	at := func(n int) string {
+		return time.Date(year, 1, 1, 0, 0, 0, n*1000, time.UTC).Format(time.RFC3339Nano)
+	}
+	return fmt.Sprintf(`{"Name":%q,"SpanContext":{"SpanID":"%016x"},"Parent":{"SpanID":"%016x"},"SpanKind":%d,"StartTime":%q,"EndTime":%q,"Attributes":[%s]}`+"\n",
+		name, id, parent, kind, at(from), at(to), attributes)
+}
+
+const succeeded = `{"rdma.wc.status":"SUCCESS"},{"rdma.cq.id":3},{"rdma.completion.id":4}`
+
+var clientTrace = span("wc_receive", 11, 1, 1, 2020, 30, 900, succeeded) +
+	span("p/ECHO", 1, 0, 3, 2020, 0, 1000, `{"onc_rpc.xid":4000000000},{"rpcrdma.wait_ns":20000},{"rpcrdma.map_ns":10000}`) +
+	span("wc_li_done", 12, 1, 1, 2020, 901, 960, succeeded) +
+	span("wc_receive", 13, 2, 1, 2020, 2000, 2000, `{"rdma.wc.status":"WR_FLUSH_ERR"}`) +
+	span("rpcrdma.connection", 2, 0, 1, 2020, 0, 2000, "")
+
+// serverTrace has two Reads that overlap, and its XID in the older SDKs' form.
+func serverTrace(year int) string {
+	return span("wc_read", 21, 1, 1, year, 110, 200, succeeded) +
+		span("wc_read", 22, 1, 1, year, 150, 310, succeeded) +
+		span("wc_send", 23, 1, 1, year, 600, 950, succeeded) +
+		span("p/ECHO", 1, 0, 2, year, 100, 950, `{"Key":"onc_rpc.xid","Value":{"Type":"INT64","Value":4000000000}}`)
+}
+
+func read(t *testing.T, text string) *File {
+	t.Helper()
+	f, err := Read(t.Context(), strings.NewReader(text), 1000)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return f
+}
+
+func TestBreakdown(t *testing.T) {
+	client := read(t, clientTrace)
+	if client.Completions != 3 || client.Failures["WR_FLUSH_ERR"] != 1 || len(client.Ends) != 1 {
+		t.Fatalf("read %+v", client)
+	}
+	alone := Breakdown{CreditWait: 20 * us, Registration: 10 * us, WireAndServer: 870 * us, Invalidation: 60 * us, Finish: 40 * us}
+	if got := Join(client.Ends)[0].Breakdown(); got != alone {
+		t.Errorf("the client alone: %v, want %v", got, alone)
+	}
+
+	joined := alone
+	joined[WireAndServer], joined[Server], joined[Wire] = 0, 300*us, 570*us
+	for year, wantOffset := range map[int]time.Duration{2020: 100 * us, 1999: 215 * us} {
+		server := read(t, serverTrace(year))
+		if got, want := Join(server.Ends)[0].Breakdown(), (Breakdown{Server: 300 * us, Wire: 550 * us}); got != want {
+			t.Errorf("the server alone: %v, want %v", got, want)
+		}
+		calls := Join(slices.Concat(server.Ends, client.Ends))
+		if len(calls) != 1 || calls[0].Breakdown() != joined {
+			t.Fatalf("server in %d: %d calls, the first %v, want %v", year, len(calls), calls[0].Breakdown(), joined)
+		}
+		if offset, exact := calls[0].ServerOffset(); offset != wantOffset || exact != (year == 2020) {
+			t.Errorf("server in %d: offset %v, exact %v", year, offset, exact)
+		}
+	}
+}
+
+func TestJoinWithRepeatedXIDs(t *testing.T) {
+	client := &End{XID: 1, procedure: [3]int64{9, 1, 2}}
+	lost := &End{XID: 1, Server: true, Start: 1}
+	answered := &End{XID: 1, Server: true, Start: 2}
+	other := &End{XID: 1, Server: true, Start: 3, procedure: [3]int64{9, 1, 3}}
+	calls := Join([]*End{other, answered, lost, client})
+	if want := []Call{{client, answered}, {nil, lost}, {nil, other}}; !slices.Equal(calls, want) {
+		t.Errorf("got %v, want %v", calls, want)
+	}
+	if best := BestKnown(calls); !slices.Equal(best, calls[:1]) {
+		t.Errorf("the best known are %v", best)
+	}
+}
+
+// The file is from a Linux client and server on one machine: a WRITE and a READ
+// of 64 KiB, and the calls around them.
+func TestLinux(t *testing.T) {
+	text, err := os.ReadFile("testdata/linux-6.12.txt")
+	if err != nil {
+		t.Fatal(err)
+	}
+	calls := Join(read(t, string(text)).Ends)
+	var chunks []string
+	for _, c := range BestKnown(calls) {
+		chunks = append(chunks, c.Client.Chunks)
+	}
+	if got := strings.Join(chunks, " "); len(calls) != 7 || got != "inline reply inline read inline inline write" {
+		t.Fatalf("%d calls, of which these are joined: %s", len(calls), got)
+	}
+	if got, want := calls[1].Breakdown()[Invalidation], (790365-789318)*us; got != want {
+		t.Errorf("three LOCAL_INVs took %v, want %v", got, want)
+	}
+	// Another thread goes on with the WRITE once its data is in.
+	write, server := calls[3], (838404-821786)*us-(829411-822842)*us
+	want := Breakdown{Registration: (821267 - 820979) * us, Server: server, Wire: (838961-821267)*us - server}
+	if write.Client.XID != 0xbc50d1bb || write.Breakdown() != want {
+		t.Errorf("XID %#x: %v, want %v", write.Client.XID, write.Breakdown(), want)
+	}
+}
+
+func TestLinuxLineForms(t *testing.T) {
+	for name, prefix := range map[string]string{
+		"tracefs":   "  nfsd-198     [000] .N...    28.%06d: ",
+		"with tgid": "  nfsd-198   (    198) [000] .....    28.%06d: ",
+		"trace-cmd": "  nfsd-198   [000]    28.%06d: ",
+		"perf":      "  nfsd   198 [000]    28.%06d: rpcrdma:",
+	} {
+		f := read(t, fmt.Sprintf(prefix+"svcrdma_decode_rqst:  cq.id=4 cid=1 xid=0x10\n"+prefix+"svcrdma_post_send: cq.id=3 cid=2\n"+
+			prefix+"svcrdma_wc_send_err: cq.id=3 cid=2 status=RETRY_EXC_ERR (12/0x0)\n", 100, 150, 400))
+		if len(f.Ends) != 1 || f.Ends[0].XID != 16 || f.Ends[0].Replied != 50*us || f.Ends[0].Error != "RETRY_EXC_ERR" {
+			t.Errorf("%s: %+v", name, f.Ends)
+		}
+	}
+}
+
+func TestBadFiles(t *testing.T) {
+	for want, text := range map[string]string{
+		"it is empty":               " \n",
+		"neither spans":             "hello\n",
+		"line 1 is not text":        "\x1f\x8b\x08\x00",
+		"line 1 is longer":          strings.Repeat("x", 2*maxLine),
+		"line 1: it is JSON but":    `{"calls":1}` + "\n",
+		"line 1: it is not a span":  "{\n\t\"Name\": \"indented\"\n}\n",
+		"line 6: it is not a span":  clientTrace + "{oops\n" + clientTrace,
+		"it ends before it starts":  span("wc_send", 1, 0, 1, 2020, 2, 1, ""),
+		"the span's times are miss": `{"SpanContext":{"SpanID":"0000000000000001"}}`,
+	} {
+		if _, err := Read(t.Context(), strings.NewReader(text), 1000); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+	if f := read(t, clientTrace+clientTrace[:40]); len(f.Ends) != 1 || len(f.Warnings) != 1 {
+		t.Errorf("a file that is cut off: %+v", f)
+	}
+}
+
+// endless repeats a text for ever.
+type endless string
+
+func (e endless) Read(p []byte) (int, error) { return copy(p, e), nil }
+
+func TestReadingIsBounded(t *testing.T) {
+	f, err := Read(t.Context(), endless(clientTrace), 50)
+	if err != nil || f.Completions != 30 || !strings.Contains(fmt.Sprint(f.Warnings), "first 50 lines") {
+		t.Errorf("%+v, %v", f, err)
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := Read(ctx, endless("no event\n"), 50); !errors.Is(err, context.Canceled) {
+		t.Error(err)
+	}
+}
+
+// FuzzRead checks that the parts of any call are its duration, split.
+func FuzzRead(f *testing.F) {
+	linux, err := os.ReadFile("testdata/linux-6.12.txt")
+	if err != nil {
+		f.Fatal(err)
+	}
+	f.Add(string(linux))
+	f.Add(clientTrace + strings.ReplaceAll(serverTrace(2020), `"0000000000000001"`, `"0000000000000003"`))
+	f.Fuzz(func(t *testing.T, text string) {
+		file, err := Read(t.Context(), strings.NewReader(text), 1000)
+		if err != nil {
+			return
+		}
+		for _, c := range Join(file.Ends) {
+			b, sum := c.Breakdown(), time.Duration(0)
+			for _, p := range c.Parts() {
+				sum += b[p]
+			}
+			if sum != c.Main().Duration || slices.Min(b[:]) < 0 {
+				t.Errorf("%v is split into %v", c.Main().Duration, b)
+			}
+		}
+	})
+}

@@ -49,7 +49,7 @@ func (a *auto) Free(buf []byte) { a.ibv.Free(buf) }
 func noDevice(err error) string {
 	switch {
 	case errors.Is(err, errors.ErrUnsupported):
-		return "ibv: not in this build (it needs -tags ibv)"
+		return "ibv: built without -tags ibv"
 	case errors.Is(err, ibv.ErrNoDevice):
 		return named("ibv", err).Error()
 	}

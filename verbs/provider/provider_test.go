@@ -1,0 +1,159 @@
+package provider
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"runtime"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/xprtrdma/xprtrdma/internal/loopback"
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestNew(t *testing.T) {
+	for _, name := range []string{"auto", "roce", "iwarp", "ibv"} {
+		if p, err := New(name, nil); err != nil || p.Name() != name {
+			t.Errorf("New(%q) = %v, %v", name, p, err)
+		}
+	}
+	if _, err := New("tcp\n", nil); err == nil || !strings.Contains(err.Error(), `"tcp\n": the providers are auto, roce`) {
+		t.Errorf("an unknown name gives %v", err)
+	}
+}
+
+func TestAutoConforms(t *testing.T) {
+	verbstest.TestProvider(t, func(*testing.T) verbstest.Network {
+		return verbstest.Network{Client: Auto(), Server: Auto(), Addr: loopback.Addr().String() + ":0"}
+	}, nil)
+}
+
+func TestAutoReaches(t *testing.T) {
+	for name, want := range map[string]string{"auto": "iwarp", "roce": "roce"} {
+		t.Run(name, func(t *testing.T) {
+			if name == "roce" && runtime.GOOS != "linux" {
+				t.Skip("roce needs Linux")
+			}
+			check := func(err error) {
+				t.Helper()
+				if err != nil {
+					t.Fatal(err)
+				}
+			}
+			server, err := New(name, nil)
+			check(err)
+			l, err := server.Listen(t.Context(), loopback.Addr().String()+":20049")
+			check(err)
+			defer l.Close()
+			client, err := Auto().Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
+			check(err)
+			defer client.Close()
+			connected := make(chan error, 1)
+			go func() { connected <- client.Connect(t.Context(), verbs.ConnParam{}) }()
+			request, err := l.Accept(t.Context())
+			check(err)
+			accepted, err := request.Open(verbs.QPConfig{})
+			check(err)
+			defer accepted.Close()
+			check(accepted.Connect(t.Context(), verbs.ConnParam{}))
+			check(<-connected)
+
+			infos := []verbs.Info{client.Info()}
+			if name == "auto" {
+				infos = append(infos, l.Info(), request.Info(), accepted.Info())
+			}
+			for _, info := range infos {
+				if info.Provider.Name() != want || !strings.Contains(info.Note, "ibv: ") {
+					t.Errorf("provider %s with the note %q, want %s and a reason", info.Provider.Name(), info.Note, want)
+				}
+			}
+		})
+	}
+}
+
+// A fake answers Resolve and Probe with err, after a delay.
+type fake struct {
+	verbs.Provider
+	name  string
+	delay time.Duration
+	err   error
+}
+
+func (f *fake) Name() string { return f.name }
+
+func (f *fake) Probe(ctx context.Context, _ string) error {
+	select {
+	case <-time.After(f.delay):
+		return f.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (f *fake) Resolve(ctx context.Context, addr string, _ verbs.QPConfig) (verbs.QP, error) {
+	if err := f.Probe(ctx, addr); err != nil {
+		return nil, err
+	}
+	return fakeQP{from: f}, nil
+}
+
+type fakeQP struct {
+	verbs.QP
+	from *fake
+}
+
+func (q fakeQP) Info() verbs.Info { return verbs.Info{Provider: q.from} }
+
+func TestAutoChooses(t *testing.T) {
+	var (
+		none    = fake{err: ibv.ErrNoDevice}
+		refused = fake{err: verbs.ErrRefused}
+		silent  = fake{delay: time.Hour}
+	)
+	for name, tc := range map[string]struct {
+		ibv, iwarp, roce fake
+		want             string
+		is               error
+		took             time.Duration
+	}{
+		"Device":      {want: "ibv ()"},
+		"DeviceFails": {ibv: fake{err: errors.New("memlock")}, want: "memlock"},
+		"IWARP":       {ibv: none, want: "iwarp (ibv: no RDMA device)"},
+		"SlowIWARP":   {none, fake{delay: time.Second}, silent, "iwarp (ibv: no RDMA device)", nil, time.Second},
+		"SlowNoRoCE":  {none, fake{delay: 5 * time.Second}, refused, "iwarp (ibv: no RDMA device)", nil, 5 * time.Second},
+		"Refused":     {none, refused, fake{}, "roce (iwarp: connection refused; ibv: no RDMA device)", nil, 0},
+		"Filtered":    {none, silent, fake{}, "roce (iwarp: TCP was slower to answer than RoCE; ibv: no RDMA device)", nil, headStart},
+		"Nothing": {none, refused, silent,
+			"iwarp: connection refused; roce: no answer from UDP port 4791 in 3s; ibv: no RDMA device", verbs.ErrRefused, probeTime},
+		"Deadline": {none, silent, silent,
+			"iwarp: context deadline exceeded; roce: no answer from UDP port 4791 in 3s; ibv: no RDMA device", context.DeadlineExceeded, time.Minute},
+		"NoSuchHost": {none, fake{err: &net.DNSError{Name: "x", Err: "no such host"}}, silent, "lookup x: no such host", nil, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				tc.ibv.name, tc.iwarp.name, tc.roce.name = "ibv", "iwarp", "roce"
+				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+				defer cancel()
+				start := time.Now()
+				qp, err := (&auto{&tc.ibv, &tc.iwarp, &tc.roce}).Resolve(ctx, "x:1", verbs.QPConfig{})
+				got := fmt.Sprint(err)
+				if err == nil {
+					got = fmt.Sprintf("%s (%s)", qp.Info().Provider.Name(), qp.Info().Note)
+				}
+				if got != tc.want || time.Since(start) != tc.took || tc.is != nil && !errors.Is(err, tc.is) {
+					t.Errorf("got %q after %v, want %q after %v", got, time.Since(start), tc.want, tc.took)
+				}
+			})
+		})
+	}
+}

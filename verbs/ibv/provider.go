@@ -3,6 +3,7 @@ package ibv
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -12,14 +13,15 @@ import (
 // or reaches the address. Another provider may still work.
 var ErrNoDevice = errors.New("no RDMA device")
 
-// A Provider moves work requests through RDMA devices. It holds a device only
-// while a connection or a listener uses it, and so needs no Close.
+// A Provider moves work requests through RDMA devices. It holds goroutines,
+// queues and registrations only for its connections and listeners, and so needs
+// no Close.
 type Provider struct {
 	cfg Config
 	sys system
 }
 
-var _ verbs.Provider = (*Provider)(nil)
+var _ verbs.DatagramProvider = (*Provider)(nil)
 
 // New returns a provider. cfg may be nil. New touches no device: a missing
 // device and a bad setting are reported by Resolve and Listen.
@@ -53,8 +55,19 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 	return p.listen(ctx, addr)
 }
 
-// Alloc implements [verbs.Allocator]. The memory lies outside Go's heap. It
-// counts against RLIMIT_MEMLOCK once for each device that uses it.
+// OpenDatagram implements [verbs.DatagramProvider] on RoCE devices. On others
+// the error matches [errors.ErrUnsupported].
+func (p *Provider) OpenDatagram(ctx context.Context, local netip.Addr, qkey uint32, cfg verbs.QPConfig) (verbs.DatagramQP, error) {
+	if err := p.cfg.validate(); err != nil {
+		return nil, err
+	}
+	return p.openDatagram(ctx, local, qkey, cfg)
+}
+
+// Alloc implements [verbs.Allocator]. The memory lies outside Go's heap. It is
+// registered on first use, and then counts against RLIMIT_MEMLOCK: once for
+// each device with windows, and otherwise once for each connection that uses
+// it. Idle registrations give way when the limit is reached.
 func (p *Provider) Alloc(size int) ([]byte, error) { return p.alloc(size) }
 
 // Free implements [verbs.Allocator].

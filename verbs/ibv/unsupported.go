@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -20,6 +21,10 @@ func (*Provider) resolve(context.Context, string, verbs.QPConfig) (verbs.QP, err
 }
 
 func (*Provider) listen(context.Context, string) (verbs.Listener, error) { return nil, errNotBuilt }
+
+func (*Provider) openDatagram(context.Context, netip.Addr, uint32, verbs.QPConfig) (verbs.DatagramQP, error) {
+	return nil, errNotBuilt
+}
 
 func (*Provider) alloc(int) ([]byte, error) { return nil, errNotBuilt }
 

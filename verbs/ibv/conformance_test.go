@@ -1,0 +1,86 @@
+//go:build ibv && cgo && linux
+
+package ibv
+
+import (
+	"context"
+	"net"
+	"os"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
+)
+
+const (
+	// envAddr holds an IP address of the device to test.
+	envAddr = "IBV_TEST_ADDR"
+
+	// envUnsafe allows windows on rxe, which can crash the kernel.
+	envUnsafe = "IBV_TEST_UNSAFE_WINDOWS"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A target is the device under test.
+type target struct {
+	traits
+	host string
+}
+
+func (d target) anyPort() string { return net.JoinHostPort(d.host, "0") }
+
+func findTarget(t *testing.T) target {
+	t.Helper()
+	d := target{host: os.Getenv(envAddr)}
+	if d.host == "" {
+		t.Skipf("set %s to an IP address of an RDMA device", envAddr)
+	}
+	l, err := New(nil).Listen(context.Background(), d.anyPort())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	d.traits = l.(*listener).ids[0].dev.traits
+	t.Cleanup(func() {
+		if n, arenas := lockedBytes.Load(), len(heap.arenas()); n != 0 || arenas != 0 {
+			t.Errorf("%d bytes are still registered, and %d arenas mapped", n, arenas)
+		}
+	})
+	return d
+}
+
+// eachMode runs f in each registration mode that the device has.
+func eachMode(t *testing.T, f func(t *testing.T, d target, p *Provider)) {
+	d := findTarget(t)
+	t.Run("per-call", func(t *testing.T) { f(t, d, New(&Config{Registration: NoWindows})) })
+	mode := Automatic
+	if os.Getenv(envUnsafe) != "" {
+		mode = UnsafeWindows
+	}
+	if windows, _ := d.useWindows(mode); windows {
+		t.Run("windows", func(t *testing.T) { f(t, d, New(&Config{Registration: mode})) })
+	}
+}
+
+func TestConformance(t *testing.T) {
+	eachMode(t, func(t *testing.T, d target, p *Provider) {
+		verbstest.TestProvider(t, func(*testing.T) verbstest.Network {
+			return verbstest.Network{Client: p, Server: p, Addr: d.anyPort()}
+		}, &verbstest.Config{Skip: d.defects(p)})
+	})
+}
+
+// defects names the cases that a software device fails by its own fault.
+func (d target) defects(p *Provider) map[string]string {
+	skip := make(map[string]string)
+	if windows, _ := d.useWindows(p.cfg.Registration); windows && d.rxe {
+		const noBounds = "rxe does not enforce a window's bounds"
+		skip["Keys/WriteBounds"], skip["Keys/ReadBounds"] = noBounds, noBounds
+	}
+	return skip
+}
+
+var _ verbs.QP

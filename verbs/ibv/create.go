@@ -1,0 +1,143 @@
+//go:build ibv && cgo && linux
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"syscall"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+const (
+	defaultDepth = 128
+	maxDepth     = 1 << 14
+
+	// queueBytes is about what a card locks for each slot of a queue.
+	queueBytes = 512
+)
+
+// inlineSizes are tried in turn, because no verb reports the limit.
+var inlineSizes = []C.uint32_t{192, 96, 64, 0}
+
+// create makes the device's queues, and fills in the capabilities.
+func (q *qp) create(cfg verbs.QPConfig) (err error) {
+	attr := &q.dev.attr
+	limit := min(int(attr.max_qp_wr), int(attr.max_cqe)/2, maxDepth)
+	caps := verbs.Caps{
+		Ops:                q.dev.ops(),
+		SendDepth:          min(cmp.Or(max(cfg.SendDepth, 0), defaultDepth), limit),
+		RecvDepth:          min(cmp.Or(max(cfg.RecvDepth, 0), defaultDepth), limit),
+		MaxSGE:             min(int(attr.max_sge), C.XR_MAX_SGE),
+		RemoteInvalidation: q.windows,
+		RNRRetry:           !q.dev.iwarp,
+	}
+	caps.MaxReadSGE = min(max(int(attr.max_sge_rd), 1), caps.MaxSGE)
+	if q.domain, err = q.dev.joinDomain(q.windows); err != nil {
+		return err
+	}
+	if err := q.createCQ(caps.SendDepth + caps.RecvDepth); err != nil {
+		return err
+	}
+	// max_qp_wr holds only for the smallest requests.
+	err = q.createQP(&caps)
+	for errors.Is(err, syscall.EINVAL) && caps.SendDepth > defaultDepth {
+		caps.SendDepth /= 2
+		err = q.createQP(&caps)
+	}
+	if err != nil {
+		return lockError("create a queue pair on "+q.dev.name, (caps.SendDepth+caps.RecvDepth)*queueBytes, err)
+	}
+	q.info.Caps = caps
+	return nil
+}
+
+func (q *qp) createCQ(entries int) (err error) {
+	context := q.dev.context
+	vector, vectors := int(q.provider.sys.connections.Add(1)&math.MaxInt32), max(int(context.num_comp_vectors), 1)
+	if list := q.provider.cfg.CompletionVectors; len(list) == 0 {
+		vector %= vectors
+	} else if vector = list[vector%len(list)]; vector >= vectors {
+		return fmt.Errorf("ibv: Config.CompletionVectors holds %d, and %s has vectors 0 to %d", vector, q.dev.name, vectors-1)
+	}
+	if q.channel, err = C.ibv_create_comp_channel(context); q.channel == nil {
+		return stepError("create a completion channel", err)
+	}
+	if q.events, err = newEventFile(int(q.channel.fd), "completion channel"); err != nil {
+		return err
+	}
+	err = withRoom(entries*queueBytes, func() (err error) {
+		if q.cq, err = C.ibv_create_cq(context, C.int(entries), nil, q.channel, C.int(vector)); q.cq != nil {
+			return nil
+		}
+		return cmp.Or[error](err, syscall.EIO)
+	})
+	if err != nil {
+		return lockError("create a completion queue on "+q.dev.name, entries*queueBytes, err)
+	}
+	if err := errnoOf(C.ibv_req_notify_cq(q.cq, 0)); err != nil {
+		return stepError("arm the completion queue", err)
+	}
+	return nil
+}
+
+func (q *qp) createQP(caps *verbs.Caps) (err error) {
+	for _, inline := range inlineSizes {
+		init := C.struct_ibv_qp_init_attr{send_cq: q.cq, recv_cq: q.cq, qp_type: C.IBV_QPT_RC, cap: C.struct_ibv_qp_cap{
+			max_send_wr: C.uint32_t(caps.SendDepth), max_send_sge: C.uint32_t(caps.MaxSGE),
+			max_recv_wr: C.uint32_t(caps.RecvDepth), max_recv_sge: 1,
+			max_inline_data: inline,
+		}}
+		err = withRoom((caps.SendDepth+caps.RecvDepth)*queueBytes, func() error { return q.tryCreateQP(init) })
+		if !errors.Is(err, syscall.EINVAL) {
+			caps.MaxInline = int(inline)
+			break
+		}
+	}
+	return err
+}
+
+func (q *qp) tryCreateQP(init C.struct_ibv_qp_init_attr) (err error) {
+	if q.datagrams != nil {
+		init.qp_type = C.IBV_QPT_UD
+		if q.c, err = C.ibv_create_qp(q.domain.pd, &init); q.c != nil {
+			return nil
+		}
+	} else if rc, e := C.rdma_create_qp(q.id.c, q.domain.pd, &init); rc == 0 {
+		q.c = q.id.c.qp
+		return nil
+	} else {
+		err = e
+	}
+	return cmp.Or[error](err, syscall.EIO)
+}
+
+// destroyQueues frees what create made, except the domain. Errors are not
+// looked at: they come only from a device that has gone.
+func (q *qp) destroyQueues() {
+	if q.c != nil {
+		q.dev.setQP(q.c.qp_num, nil)
+		cm.mu.Lock()
+		q.id.c.qp = nil
+		cm.mu.Unlock()
+		C.ibv_destroy_qp(q.c)
+	}
+	if q.datagrams != nil {
+		q.datagrams.forgetRoutes()
+	}
+	if q.cq != nil {
+		C.ibv_destroy_cq(q.cq)
+	}
+	if q.events != nil {
+		q.events.close()
+	}
+	if q.channel != nil {
+		C.ibv_destroy_comp_channel(q.channel)
+	}
+}

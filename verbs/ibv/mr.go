@@ -1,0 +1,249 @@
+//go:build ibv && cgo && linux
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+// maxMapping is the most that one key covers: mlx5's windows end at 2 GiB.
+const maxMapping = 1 << 30
+
+type mrState uint8
+
+const (
+	mrFree   mrState = iota
+	mrMapped         // has a buffer and a key, and waits for REG_MR
+	mrValid
+	mrClosed
+)
+
+// An mr is a window, or a slot for one plain registration at a time. Its state
+// changes when a request is posted, not when it runs. Its queue pair's mu
+// guards it.
+type mr struct {
+	q      *qp
+	id     uint32
+	state  mrState
+	window *C.struct_ibv_mw
+	key    uint32
+	access C.uint
+	hold   // reg is the window's parent, or else what the key belongs to
+}
+
+type mrTable struct {
+	all      map[*mr]struct{}
+	byWindow map[uint32]*mr // by key, less its tag
+	lastID   uint32
+	exposed  int  // plain registrations that MRs hold
+	revoking bool // teardown is freeing the windows
+}
+
+// AllocMR implements verbs.QP.
+func (q *qp) AllocMR() (verbs.MR, error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
+		return nil, net.ErrClosed
+	}
+	t := &q.mrs
+	if t.all == nil {
+		t.all, t.byWindow = make(map[*mr]struct{}), make(map[uint32]*mr)
+	}
+	t.lastID++
+	m := &mr{q: q, id: t.lastID}
+	if err := m.allocWindow(); err != nil {
+		return nil, err
+	}
+	t.all[m] = struct{}{}
+	return m, nil
+}
+
+// allocWindow gives the MR a window, if it needs one. It drops mu.
+func (m *mr) allocWindow() (err error) {
+	q := m.q
+	if !q.windows || m.window != nil || q.err != nil {
+		return nil
+	}
+	var window *C.struct_ibv_mw
+	q.unlocked(func() { window, err = C.ibv_alloc_mw(q.domain.pd, C.IBV_MW_TYPE_2) })
+	if window == nil {
+		return fmt.Errorf("%w (the NoWindows setting does without)", stepError("allocate a memory window", err))
+	}
+	m.window, m.key = window, uint32(window.rkey)
+	q.mrs.byWindow[m.key>>8] = m
+	return nil
+}
+
+// ID implements verbs.MR.
+func (m *mr) ID() uint32 { return m.id }
+
+func rights(access verbs.Access) (remote, local C.uint) {
+	if access&verbs.RemoteRead != 0 {
+		remote |= remoteRead
+	}
+	if access&verbs.RemoteWrite != 0 {
+		remote, local = remote|remoteWrite, localWrite
+	}
+	if access&verbs.RemoteAtomic != 0 {
+		remote, local = remote|remoteAtomic, localWrite
+	}
+	return remote, local
+}
+
+// Map implements verbs.MR.
+func (m *mr) Map(buf []byte, access verbs.Access) (verbs.Region, error) {
+	if len(buf) == 0 {
+		return verbs.Region{}, invalid("cannot map an empty buffer")
+	}
+	buf = buf[:min(len(buf), maxMapping)]
+	q := m.q
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case m.state == mrClosed, q.closed:
+		return verbs.Region{}, net.ErrClosed
+	case m.state == mrValid:
+		return verbs.Region{}, invalid("MR %d is still registered; invalidate it first", m.id)
+	}
+	m.unmap()
+	// After an error the key will never be sent, and the caller learns why from
+	// the flush of its requests.
+	if err := m.expose(buf, access); err != nil && q.err == nil {
+		return verbs.Region{}, err
+	}
+	m.state = mrMapped
+	return verbs.Region{Key: m.key, Addr: uint64(address(m.buf)), Len: len(buf)}, nil
+}
+
+// expose registers buf and chooses its key. It drops mu.
+func (m *mr) expose(buf []byte, access verbs.Access) (err error) {
+	q := m.q
+	remote, local := rights(access)
+	if err := m.allocWindow(); err != nil || q.err != nil {
+		return err
+	}
+	m.buf, m.access = buf, remote
+	if !q.windows {
+		if m.reg, err = q.register(buf, remote|local); err != nil {
+			return err
+		}
+		m.key = uint32(m.reg.mr.rkey)
+		q.mrs.exposed++
+		return nil
+	}
+	m.key = m.key&^0xff | (m.key+1)&0xff
+	if a := heap.find(buf); a != nil {
+		if m.reg = q.domain.cached(a); m.reg != nil {
+			return nil
+		}
+	}
+	m.reg, err = q.register(buf, windowParent|local)
+	if errors.Is(err, syscall.EFAULT) && local == 0 && q.err == nil {
+		// A window's parent must be writable memory, and buf is not.
+		if m.buf, _, err = heap.get(len(buf)); err == nil {
+			m.user = buf
+			copy(m.buf, buf)
+			m.reg, err = q.register(m.buf, windowParent)
+		}
+	}
+	return err
+}
+
+// Unmap implements verbs.MR.
+func (m *mr) Unmap() {
+	m.q.mu.Lock()
+	defer m.q.mu.Unlock()
+	if m.state != mrClosed {
+		m.unmap()
+	}
+}
+
+// unmap returns once the MR's current key is dead. It may drop mu.
+func (m *mr) unmap() {
+	if m.state == mrValid {
+		m.freeWindow()
+	}
+	m.state = mrFree
+	if m.release() != 0 {
+		m.q.sweep()
+	}
+}
+
+// release lets go of the buffer, and returns the ticket for a plain key.
+func (m *mr) release() (ticket uint64) {
+	if m.reg != nil && !m.q.windows {
+		m.q.mrs.exposed--
+	}
+	return m.q.letGo(&m.hold)
+}
+
+// freeWindow ends a window's key without the send queue. It drops mu.
+func (m *mr) freeWindow() {
+	q, window := m.q, m.window
+	if window == nil {
+		return
+	}
+	delete(q.mrs.byWindow, m.key>>8)
+	m.window = nil
+	q.busy++ // keeps teardown from going on without this window
+	for posts := q.sq.posts; q.sq.pushing && q.sq.posts == posts; {
+		q.changed.Wait() // the driver may be looking at it
+	}
+	q.busy--
+	var err error
+	q.unlocked(func() { err = errnoOf(C.ibv_dealloc_mw(window)) })
+	if err != nil {
+		q.fail(stepError("free a memory window", err))
+	}
+}
+
+// Close implements verbs.MR.
+func (m *mr) Close() error {
+	q := m.q
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	m.state = mrClosed
+	delete(q.mrs.all, m)
+	m.freeWindow()
+	m.release()
+	if !q.windows {
+		q.sweep() // also for a key whose LOCAL_INV has not completed
+	}
+	for q.mrs.revoking {
+		q.changed.Wait()
+	}
+	return nil
+}
+
+// revokeKeys frees the windows, without which rxe cannot destroy the queue
+// pair, and puts the plain keys in the trash.
+func (q *qp) revokeKeys() {
+	q.mrs.revoking = true
+	for _, m := range q.mrs.byWindow {
+		m.freeWindow()
+	}
+	for q.busy > 0 {
+		q.changed.Wait()
+	}
+	for m := range q.mrs.all {
+		m.release()
+	}
+	q.mrs.revoking = false
+	q.changed.Broadcast()
+}
+
+// invalidated notes that the peer has invalidated key.
+func (t *mrTable) invalidated(key uint32) {
+	if m := t.byWindow[key>>8]; m != nil && m.key == key && m.state == mrValid {
+		m.state = mrFree
+	}
+}

@@ -1,0 +1,239 @@
+//go:build ibv && cgo && linux
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+type state uint8
+
+const (
+	stateInit state = iota
+	stateConnecting
+	stateReady
+)
+
+// A qp is a device's queue pair behind queues of its own, which hold the
+// handlers, the requests that wait for a Flush, and those that are emulated.
+//
+// One goroutine, the poller, runs the handlers. After an error it destroys the
+// device's queue pair and then flushes the requests itself. That needs nothing
+// of the peer, and nothing of a device that may have gone.
+type qp struct {
+	provider  *Provider
+	id        *cmID
+	dev       *device
+	passive   bool
+	windows   bool
+	datagrams *datagrams // nil on a connected queue pair
+
+	// Set by start, and freed by the poller.
+	c       *C.struct_ibv_qp
+	cq      *C.struct_ibv_cq
+	channel *C.struct_ibv_comp_channel
+	events  *eventFile
+	domain  *domain
+
+	connected chan struct{} // closed on entering stateReady
+	received  chan struct{} // closed by the first Receive to complete
+	done      chan struct{} // closed once err is set
+	exited    chan struct{} // closed when the poller has finished
+
+	mu        sync.Mutex
+	changed   sync.Cond // for the waits in teardown, linger and MR.Close
+	info      verbs.Info
+	state     state
+	canRead   bool
+	handshake chan struct{} // closed once shakeHands has stopped using the device
+	err       error
+	dead      bool // the device has let go of every buffer
+	closed    bool
+	busy      int // calls that use the device without holding mu
+
+	sq     sendQueue
+	rq     recvQueue
+	mrs    mrTable
+	trash  trash
+	poller poller
+}
+
+// lastCQ starts far above the numbers that the software providers use.
+var lastCQ atomic.Uint32
+
+const firstCQ = 1 << 30
+
+// newQP takes over id. The caller goes on with start.
+func (p *Provider) newQP(id *cmID) *qp {
+	q := &qp{
+		provider: p, id: id, dev: id.dev,
+		connected: make(chan struct{}), received: make(chan struct{}),
+		done: make(chan struct{}), exited: make(chan struct{}),
+	}
+	q.changed.L = &q.mu
+	q.trash.run = q.sweepInBackground
+	q.poller.policy.Off = p.cfg.NoPolling
+	cq := firstCQ + lastCQ.Add(2)
+	q.info = verbs.Info{Provider: p, LocalAddr: id.localAddr(), RemoteAddr: id.remoteAddr(), SendCQ: cq - 1, RecvCQ: cq}
+	q.windows, q.info.Note = q.dev.useWindows(p.cfg.Registration)
+	q.info.Registration = registrationName(q.windows)
+	return q
+}
+
+// start makes the device's queues and starts the poller, or frees the ID.
+func (q *qp) start(cfg verbs.QPConfig) error {
+	heap.addUser(1)
+	if err := q.create(cfg); err != nil {
+		q.destroyQueues()
+		q.leaveDevice()
+		return err
+	}
+	q.sq.init(q.info.Caps.SendDepth)
+	q.rq.init(q.info.Caps.RecvDepth)
+	q.dev.setQP(q.c.qp_num, q)
+	go q.run()
+	q.id.notify(q.Disconnect)
+	return nil
+}
+
+// Info implements verbs.QP.
+func (q *qp) Info() verbs.Info {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.info
+}
+
+// Done implements verbs.QP.
+func (q *qp) Done() <-chan struct{} { return q.done }
+
+// Err implements verbs.QP.
+func (q *qp) Err() error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.err
+}
+
+// Disconnect implements verbs.QP.
+func (q *qp) Disconnect(cause error) {
+	if cause == nil {
+		cause = net.ErrClosed
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.fail(cause)
+}
+
+func (q *qp) fail(cause error) {
+	if q.err == nil {
+		q.err = cause
+		close(q.done)
+		q.wake()
+	}
+}
+
+// Close implements verbs.QP.
+func (q *qp) Close() error {
+	q.mu.Lock()
+	q.closed = true
+	q.fail(net.ErrClosed)
+	q.wake()
+	q.mu.Unlock()
+	<-q.exited
+	return nil
+}
+
+// unlocked calls f without mu. Teardown waits for it.
+func (q *qp) unlocked(f func()) {
+	q.busy++
+	q.mu.Unlock()
+	f()
+	q.mu.Lock()
+	q.busy--
+	q.changed.Broadcast()
+}
+
+// teardown takes the connection, every key and every buffer away from the
+// device, and lets go of it. mu is held.
+func (q *qp) teardown() {
+	for q.busy > 0 {
+		q.changed.Wait()
+	}
+	handshake := q.handshake
+	var stuck bool
+	q.unlocked(func() {
+		stuck = !q.awaitHandshake(handshake)
+		q.hangUp(handshake != nil && !stuck)
+	})
+	for q.poll(false) == batchSize { // what has completed stands
+	}
+	q.revokeKeys()
+	if !stuck {
+		q.unlocked(q.destroyQueues)
+	}
+	q.releaseBuffers()
+	for q.busy > 0 {
+		q.changed.Wait()
+	}
+	q.sweep()
+	q.dead = true
+	q.changed.Broadcast()
+
+	if !stuck {
+		q.unlocked(q.leaveDevice)
+		return
+	}
+	// The queue pair never opened, is in its error state and has no registered
+	// buffer, so it can wait for the connect call without anyone waiting for it.
+	go func() {
+		<-handshake
+		q.destroyQueues()
+		q.leaveDevice()
+	}()
+}
+
+// awaitHandshake waits for shakeHands, unless that is waiting for the peer.
+func (q *qp) awaitHandshake(handshake <-chan struct{}) (over bool) {
+	if handshake == nil {
+		return true
+	}
+	var patience <-chan time.Time
+	if q.dev.iwarp && !q.passive {
+		patience = time.After(connectPatience)
+	}
+	select {
+	case <-handshake:
+		return true
+	case <-patience:
+		return false
+	}
+}
+
+const connectPatience = 500 * time.Millisecond
+
+// hangUp stops the device's queue pair, and tells the peer if it knows of it.
+func (q *qp) hangUp(tell bool) {
+	if tell {
+		C.rdma_disconnect(q.id.c)
+	}
+	C.ibv_modify_qp(q.c, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+}
+
+func (q *qp) leaveDevice() {
+	if q.domain != nil {
+		q.dev.leaveDomain(q.domain)
+	}
+	if q.passive && q.handshake == nil {
+		q.id.reject()
+	} else {
+		q.id.destroy()
+	}
+	heap.addUser(-1)
+}

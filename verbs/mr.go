@@ -31,6 +31,9 @@ type MR interface {
 	// Unmap. It may take only a prefix of buf; Region.Len says how much. The
 	// peer can reach the buffer from OpRegMR at the latest, until the
 	// completion that reports the key's invalidation.
+	//
+	// A Map before Connect is a fixed registration, for keys that travel as
+	// private data. It needs no OpRegMR, and lasts until Close.
 	Map(buf []byte, access Access) (Region, error)
 
 	// Unmap forgets the buffer. Call it once the key is invalid or detached,

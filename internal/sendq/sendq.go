@@ -1,0 +1,291 @@
+// Package sendq drives a queue pair's send queue. It counts the slots, signals
+// only what must be signalled, holds back what does not fit, owns the send
+// buffers, and hands every completion to the trace.
+package sendq
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/internal/trace"
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+const (
+	// smallBuffer is the size of the send buffer that a request keeps.
+	smallBuffer = 256
+
+	// A request is signalled after this many silent ones, or when silent ones
+	// hold this many bytes of pooled buffers.
+	maxSilent      = 32
+	maxSilentBytes = 64 << 10
+)
+
+// A Waiter hears that a request has ended, once, with the owner's lock held.
+// If ok is false the connection is ending, and only its teardown proves that
+// the peer has lost its access.
+type Waiter interface {
+	Completed(ok bool)
+}
+
+// A Request is one work request. It comes from [Queue.New] or
+// [Queue.NewSend], and belongs to the queue again from [Queue.Push].
+type Request struct {
+	verbs.SendWR
+
+	// Waiter, if set, makes the request signalled.
+	Waiter Waiter
+
+	// Trace describes the request in its span.
+	Trace trace.Request
+
+	q            *Queue
+	id           uint32
+	record       *trace.Record
+	link         *Request
+	sgl          [1][]byte
+	small, large []byte
+}
+
+// SetBuffer makes b the request's one buffer.
+func (r *Request) SetBuffer(b []byte) {
+	r.sgl[0], r.Trace.Bytes = b, len(b)
+	r.SGL = r.sgl[:]
+}
+
+// A Queue is guarded by its owner's lock, which it takes to handle a
+// completion. Whoever drops that lock must first call TakeFlush.
+type Queue struct {
+	owner sync.Locker
+	qp    verbs.QP
+	alloc verbs.Allocator
+	pool  *bufpool.Pool
+	trace *trace.Conn
+	cq    uint32
+	depth int
+
+	posted, waiting list
+	waitingSends    int
+	free            *Request
+	lastID          uint32
+	silent          int // requests posted since the last signalled one
+	silentBytes     int
+	open            bool
+	unflushed       bool
+}
+
+// Init prepares q, which holds all requests back until Start. Send buffers
+// that are not small come from pool.
+func (q *Queue) Init(owner sync.Locker, qp verbs.QP, pool *bufpool.Pool, tc *trace.Conn) {
+	info := qp.Info()
+	*q = Queue{owner: owner, qp: qp, alloc: info.Provider, pool: pool, trace: tc, cq: info.SendCQ, depth: info.Caps.SendDepth}
+}
+
+// Start says that the queue pair is connected.
+func (q *Queue) Start() {
+	q.open = true
+	q.Post()
+}
+
+// Room is the number of free slots, less the requests that wait for one.
+func (q *Queue) Room() int { return q.depth - q.posted.len - q.waiting.len }
+
+// Depth is the number of slots.
+func (q *Queue) Depth() int { return q.depth }
+
+// WaitingSends counts the Sends that wait for a slot.
+func (q *Queue) WaitingSends() int { return q.waitingSends }
+
+// New returns a blank request.
+func (q *Queue) New(op verbs.Opcode, kind trace.Kind) *Request {
+	r := q.free
+	if r != nil {
+		q.free = r.link
+	} else {
+		q.lastID++
+		r = &Request{q: q, id: q.lastID}
+		r.Done = r.completed
+	}
+	r.Op, r.Flags, r.CID = op, 0, verbs.CID{Queue: q.cq, Completion: r.id}
+	r.Trace = trace.Request{Kind: kind}
+	return r
+}
+
+// NewSend returns a Send, and its buffer of size bytes for the caller to fill.
+// The buffer is returned with no length, to append to.
+func (q *Queue) NewSend(size int) (*Request, []byte, error) {
+	r := q.New(verbs.OpSend, trace.WCSend)
+	var (
+		b   = r.small
+		err error
+	)
+	if size > smallBuffer {
+		b, err = q.pool.Get(size)
+		r.large = b
+	} else if b == nil {
+		b, err = q.alloc.Alloc(smallBuffer)
+		r.small = b
+	}
+	if err != nil {
+		q.recycle(r)
+		return nil, nil, fmt.Errorf("allocating a send buffer: %w", err)
+	}
+	r.SetBuffer(b[:size])
+	return r, b[:0:size], nil
+}
+
+// Push adds r to the chain that Post will post. Its completion goes to record.
+func (q *Queue) Push(r *Request, record *trace.Record) {
+	if record != nil {
+		record.Hold()
+		r.record = record
+	}
+	if r.Trace.Kind == trace.WCSend {
+		q.waitingSends++
+	}
+	q.waiting.push(r)
+}
+
+// Post posts what was pushed as one chain, or as much of it as fits. The rest
+// follows as slots come free. If posting fails, it ends the connection, and
+// the waiters hear of it from Close.
+func (q *Queue) Post() {
+	first, room := q.waiting.head, q.depth-q.posted.len
+	if first == nil || room <= 0 || !q.open {
+		return
+	}
+	n := 0
+	for r := first; ; r = r.link {
+		q.chooseSignal(r)
+		if n++; n == room || r.link == nil {
+			r.Next = nil
+			break
+		}
+		r.Next = &r.link.SendWR
+	}
+	first.Flags |= verbs.Deferred
+	bad, err := q.qp.PostSend(&first.SendWR)
+	q.unflushed = true
+	for ; n > 0 && &q.waiting.head.SendWR != bad; n-- {
+		r := q.waiting.pop()
+		if r.Trace.Kind == trace.WCSend {
+			q.waitingSends--
+		}
+		if r.Flags&verbs.Detach == 0 { // which completes out of order
+			q.posted.push(r)
+		}
+	}
+	if err != nil {
+		q.open = false
+		q.qp.Disconnect(fmt.Errorf("posting a send request: %w", err))
+	}
+}
+
+func (q *Queue) chooseSignal(r *Request) {
+	if r.record != nil {
+		r.Trace.Posted = time.Now()
+	}
+	if r.Flags&verbs.Detach != 0 {
+		r.Flags |= verbs.Signaled
+		return
+	}
+	q.silent++
+	q.silentBytes += len(r.large)
+	if r.Waiter != nil || r.record != nil || q.silent >= min(maxSilent, q.depth/4) || q.silentBytes >= maxSilentBytes {
+		r.Flags |= verbs.Signaled
+		q.silent, q.silentBytes = 0, 0
+	}
+}
+
+// TakeFlush reports whether the caller must flush the queue pair once it has
+// dropped the lock.
+func (q *Queue) TakeFlush() bool {
+	was := q.unflushed
+	q.unflushed = false
+	return was
+}
+
+func (r *Request) completed(wc *verbs.WC) {
+	q := r.q
+	q.owner.Lock()
+	if r.Flags&verbs.Detach == 0 {
+		for earlier := q.posted.pop(); earlier != r; earlier = q.posted.pop() {
+			q.recycle(earlier) // it succeeded silently
+		}
+	}
+	q.trace.Completion(r.record, &r.Trace, wc)
+	ok := wc.Status == verbs.StatusSuccess
+	if !ok && q.open {
+		q.open = false
+		q.qp.Disconnect(fmt.Errorf("%v failed with %v", r.Op, wc.Status))
+	}
+	q.end(r, ok)
+	q.Post()
+	q.owner.Unlock()
+}
+
+func (q *Queue) end(r *Request, ok bool) {
+	waiter := r.Waiter
+	q.recycle(r)
+	if waiter != nil {
+		waiter.Completed(ok)
+	}
+}
+
+func (q *Queue) recycle(r *Request) {
+	if r.large != nil {
+		q.pool.Put(r.large)
+		r.large = nil
+	}
+	r.record.Release()
+	r.record, r.Waiter, r.MR, r.SGL, r.sgl[0] = nil, nil, nil, nil, nil
+	r.link, q.free = q.free, r
+}
+
+// Trim frees the requests that are not in use.
+func (q *Queue) Trim() {
+	for ; q.free != nil; q.free = q.free.link {
+		if q.free.small != nil {
+			q.alloc.Free(q.free.small)
+		}
+	}
+}
+
+// Close fails the requests that are left, and frees the buffers. The queue
+// pair must be closed, and nothing may be pushed afterwards.
+func (q *Queue) Close() {
+	q.open = false
+	for q.posted.head != nil {
+		q.end(q.posted.pop(), false)
+	}
+	for q.waiting.head != nil {
+		q.end(q.waiting.pop(), false)
+	}
+	q.waitingSends = 0
+	q.Trim()
+}
+
+type list struct {
+	head, tail *Request
+	len        int
+}
+
+func (l *list) push(r *Request) {
+	r.link = nil
+	if l.head == nil {
+		l.head = r
+	} else {
+		l.tail.link = r
+	}
+	l.tail = r
+	l.len++
+}
+
+func (l *list) pop() *Request {
+	r := l.head
+	l.head = r.link
+	l.len--
+	return r
+}

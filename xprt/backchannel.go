@@ -1,0 +1,180 @@
+package xprt
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/trace"
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
+)
+
+// The backchannel (RFC 8167) carries calls from the server to the client. It
+// has its own XIDs and credits, and as in Linux its messages are inline only.
+
+func backHeader(xid uint32) rpcrdma.Header {
+	return rpcrdma.Header{XID: xid, Version: rpcrdma.Version, Credits: backCredits, Proc: rpcrdma.ProcMsg}
+}
+
+func hasChunks(h *rpcrdma.Header) bool { return len(h.Reads) > 0 || len(h.Writes) > 0 || h.HasReply }
+
+// backchannelCall takes in a call from the server, whose header is cc.header.
+func (cc *clientConn) backchannelCall(msg []byte) {
+	xid, handler := cc.header.XID, cc.client.cfg.Backchannel
+	switch {
+	case cc.dead:
+	case cc.backCalls+cc.sq.WaitingSends() >= 2*backCredits:
+		cc.fail(fmt.Errorf("the server has more backchannel calls in flight than its %d credits", backCredits))
+	case hasChunks(&cc.header):
+		h := errorHeader(xid, rpcrdma.Version, backCredits)
+		cc.sendAside(&h, nil, nil, 0)
+	case handler == nil:
+		h, reply := backHeader(xid), rpcmsg.AppendAccepted(nil, xid, rpcmsg.ProgUnavail)
+		h.Credits = 1
+		cc.sendAside(&h, reply, nil, len(reply))
+	default:
+		cc.backCalls++
+		req := &Request{Msg: bytes.Clone(msg), MaxReply: cc.inlineSend - rpcrdma.MinHeaderLen, RemoteAddr: cc.info.RemoteAddr}
+		go cc.serveBackchannel(handler, req)
+	}
+}
+
+func (cc *clientConn) serveBackchannel(handler Handler, req *Request) {
+	var resp Response
+	xid := word(req.Msg)
+	size, _ := invoke(cc.ctx, handler, req, &resp, cc.observer)
+
+	cc.Lock()
+	cc.backCalls--
+	if h := backHeader(xid); size <= int64(req.MaxReply) {
+		cc.sendAside(&h, resp.Msg, resp.Payloads, int(size))
+	} else {
+		h = errorHeader(xid, rpcrdma.Version, backCredits)
+		cc.sendAside(&h, nil, nil, 0)
+	}
+	cc.Unlock()
+	resp.finish(cc.observer)
+}
+
+// A backchannel is a server connection's calls to its client.
+type backchannel struct {
+	credits int // granted; 0 until the first reply
+	calls   map[uint32]*backCall
+	waiting []*backCall // for a credit
+	sent    int
+}
+
+type backCall struct {
+	call   *Call // nil once cancelled
+	size   int
+	result chan outcome
+}
+
+// RoundTrip makes a call to the client, on the backchannel. The call and its
+// reply must fit inline, and the client must have said that it takes such
+// calls, as NFSv4.1 does with CREATE_SESSION. A call is never sent again,
+// because only the client can reconnect.
+func (c *ServerConn) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
+	size, err := measure(call, maxMaxMessage)
+	if err != nil {
+		return nil, err
+	}
+	if room := c.inlineSend - rpcrdma.MinHeaderLen; size.call > room {
+		return nil, fmt.Errorf("xprt: %w: a backchannel call of %d bytes, and %d fit inline", ErrTooLarge, size.call, room)
+	}
+	if !call.Deadline.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, call.Deadline)
+		defer cancel()
+	}
+	if ctx.Err() != nil {
+		return nil, contextError(ctx)
+	}
+
+	bc := &backCall{call: call, size: size.call, result: make(chan outcome, 1)}
+	if err := c.queueBackCall(bc); err != nil {
+		return nil, err
+	}
+	select {
+	case o := <-bc.result:
+		return o.reply, o.err
+	case <-ctx.Done():
+		err = contextError(ctx)
+	case <-c.ctx.Done():
+		err = fmt.Errorf("xprt: %w: %w", ErrConnLost, context.Cause(c.ctx))
+	}
+	return c.cancelBackCall(bc, err)
+}
+
+func (c *ServerConn) queueBackCall(bc *backCall) error {
+	c.mu.Lock()
+	defer c.unlock(false)
+	b, xid := &c.back, word(bc.call.Msg)
+	if b.calls[xid] != nil {
+		return fmt.Errorf("xprt: %w: %#x", ErrXIDInUse, xid)
+	}
+	if b.calls == nil {
+		b.calls = make(map[uint32]*backCall)
+	}
+	b.calls[xid] = bc
+	b.waiting = append(b.waiting, bc)
+	c.sendBackCalls()
+	return nil
+}
+
+func (c *ServerConn) sendBackCalls() {
+	b := &c.back
+	for len(b.waiting) > 0 && b.sent < max(b.credits, 1) && !c.dead {
+		bc := b.waiting[0]
+		b.waiting = slices.Delete(b.waiting, 0, 1)
+		b.sent++
+		h := backHeader(word(bc.call.Msg))
+		c.sendAside(&h, bc.call.Msg, bc.call.Payloads, bc.size)
+	}
+}
+
+// cancelBackCall ends a call with err, unless its reply has just come. One
+// that was sent keeps its XID and credit until then.
+func (c *ServerConn) cancelBackCall(bc *backCall, err error) (*Reply, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b := &c.back
+	if len(bc.result) > 0 {
+		o := <-bc.result
+		return o.reply, o.err
+	}
+	if i := slices.Index(b.waiting, bc); i >= 0 {
+		b.waiting = slices.Delete(b.waiting, i, i+1)
+		delete(b.calls, word(bc.call.Msg))
+		return nil, err
+	}
+	bc.call = nil
+	return nil, sentError{err}
+}
+
+// backchannelReply takes in a reply or an RDMA_ERROR.
+func (c *ServerConn) backchannelReply(h *rpcrdma.Header, msg []byte) {
+	b := &c.back
+	bc := b.calls[h.XID]
+	if bc == nil || slices.Contains(b.waiting, bc) {
+		c.counters.N[trace.Strays]++
+		return
+	}
+	delete(b.calls, h.XID)
+	b.sent--
+	b.credits = int(min(h.Credits, backCredits))
+	switch {
+	case bc.call == nil:
+	case h.Proc == rpcrdma.ProcError:
+		bc.result <- outcome{err: sentError{refusal(h)}}
+	default:
+		reply := &Reply{Msg: bytes.Clone(msg)}
+		for _, sink := range bc.call.Sinks {
+			reply.Placed = append(reply.Placed, sink[:0:len(sink)])
+		}
+		bc.result <- outcome{reply: reply}
+	}
+	c.sendBackCalls()
+}

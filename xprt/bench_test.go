@@ -1,0 +1,82 @@
+package xprt_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/xprtrdma/xprtrdma/internal/testprog"
+	"github.com/xprtrdma/xprtrdma/verbs/memlink"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// BenchmarkMemlink measures round trips in which only this library runs. With
+// -cpu 1, ns/op is the CPU time of both ends together.
+func BenchmarkMemlink(b *testing.B) {
+	for _, bc := range []struct {
+		name      string
+		procedure uint32
+		size      int
+	}{
+		{"null", testprog.Null, 0},
+		{"read4K", testprog.Source, 4096},
+		{"write4K", testprog.Sink, 4096},
+		{"echo4K", testprog.Echo, 4096},
+		{"long8K", testprog.Long, 8192},
+	} {
+		b.Run(bc.name+"/async", func(b *testing.B) {
+			client, call := benchClient(b), testprog.NewCall(bc.procedure, bc.size)
+			left, result := b.N, make(chan error, 1)
+			var next func(*xprt.Reply, error)
+			next = func(reply *xprt.Reply, err error) {
+				if reply != nil {
+					err = call.Check(reply)
+					reply.Release()
+				}
+				if err == nil && left > 0 {
+					left--
+					if err = client.Start(context.Background(), call.Prepare(client.NextXID()), next); err == nil {
+						return
+					}
+				}
+				result <- err
+			}
+			b.ReportAllocs()
+			b.ResetTimer()
+			next(nil, nil)
+			if err := <-result; err != nil {
+				b.Fatal(err)
+			}
+		})
+		b.Run(bc.name+"/blocking", func(b *testing.B) {
+			client, call := benchClient(b), testprog.NewCall(bc.procedure, bc.size)
+			b.ReportAllocs()
+			for b.Loop() {
+				reply, err := client.RoundTrip(b.Context(), call.Prepare(client.NextXID()))
+				if err == nil {
+					err = call.Check(reply)
+				}
+				if err != nil {
+					b.Fatal(err)
+				}
+				reply.Release()
+			}
+		})
+	}
+}
+
+func benchClient(b *testing.B) *xprt.Client {
+	network := memlink.New()
+	l, err := xprt.Listen(b.Context(), network, "127.0.0.1:0")
+	if err != nil {
+		b.Fatal(err)
+	}
+	server := &xprt.Server{Handler: &testprog.Handler{}}
+	go func() { _ = server.Serve(l) }()
+	b.Cleanup(func() { server.Close() })
+	client, err := xprt.Dial(b.Context(), network, l.Info().LocalAddr.String(), nil)
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() { client.Close() })
+	return client
+}

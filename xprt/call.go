@@ -1,0 +1,149 @@
+package xprt
+
+import (
+	"encoding/binary"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+)
+
+// A Payload is the bytes of an XDR item that is kept apart from its message.
+type Payload struct {
+	// Position is the offset in the message, as it is without its payloads, at
+	// which Data belongs: for an opaque, just past its length word. It is a
+	// multiple of 4, and payloads are listed in its order.
+	Position int
+
+	// Data has no XDR padding.
+	Data []byte
+}
+
+// A Call is an encoded RPC call. The Call and all its buffers belong to the
+// client until the call ends, and can then be reused.
+type Call struct {
+	// Msg is the call from its XID on, without its payloads.
+	Msg []byte
+
+	// Payloads go inline if all fits. Otherwise one payload goes in a Read
+	// chunk, with no copy. Several are copied into one long call, because
+	// Linux's server mishandles several Read chunks.
+	Payloads []Payload
+
+	// Sinks are buffers for the reply's payloads, in order, offered as Write
+	// chunks. They are not offered when the largest reply fits inline, or when
+	// MaxReply alone does not. [Reply.Payload] finds the data either way.
+	Sinks [][]byte
+
+	// MaxReply bounds the reply, RPC header included, without the bytes that go
+	// to Sinks. If that may not fit inline, a Reply chunk is offered. Zero means
+	// that it fits in 512 bytes.
+	MaxReply int
+
+	// Deadline, unless zero, ends the call as a context's would, but costs no
+	// allocation.
+	Deadline time.Time
+
+	// AtMostOnce makes the call fail, rather than go out again, if its
+	// connection is lost after it was sent.
+	AtMostOnce bool
+}
+
+const defaultMaxReply = 512
+
+// A Reply is an encoded RPC reply. It is valid until Release.
+type Reply struct {
+	// Msg is the reply from its XID on, without the payloads in Placed.
+	Msg []byte
+
+	// Placed has, for each of the call's Sinks, the part that the server wrote
+	// to directly. It is empty for a payload that stayed in Msg.
+	Placed [][]byte
+
+	live   bool // came from newReply, and is not yet released
+	inline []byte
+	chunk  []byte // the Reply chunk's buffer, which is zero past dirty
+	dirty  int
+	pool   *bufpool.Pool
+}
+
+var replies = sync.Pool{New: func() any { return new(Reply) }}
+
+func newReply() *Reply {
+	r := replies.Get().(*Reply)
+	r.live = true
+	return r
+}
+
+// Payload returns the opaque whose length word is at offset in Msg and for
+// which Sinks[i] was given, and the offset of what follows it. The data is
+// always the start of that sink: if it came in Msg, it is copied there.
+func (r *Reply) Payload(i, offset int) (data []byte, next int, err error) {
+	if i < 0 || i >= len(r.Placed) {
+		return nil, 0, fmt.Errorf("xprt: %w: it had no sink %d", ErrInvalidCall, i)
+	}
+	if offset < 0 || offset > len(r.Msg)-4 {
+		return nil, 0, fmt.Errorf("xprt: %w: it ends before a payload's length", ErrBadReply)
+	}
+	placed, rest := r.Placed[i], r.Msg[offset+4:]
+	claimed := binary.BigEndian.Uint32(r.Msg[offset:])
+	if uint64(claimed) > uint64(cap(placed)) {
+		return nil, 0, fmt.Errorf("xprt: %w: a payload of %d bytes for a sink of %d", ErrBadReply, claimed, cap(placed))
+	}
+	switch n := int(claimed); {
+	case len(placed) == n || len(placed) == rpcmsg.Padded(n): // some servers count the padding
+		return placed[:n], offset + 4, nil
+	case len(placed) > 0:
+		return nil, 0, fmt.Errorf("xprt: %w: a payload of %d bytes, of which %d were placed", ErrBadReply, n, len(placed))
+	case len(rest) < rpcmsg.Padded(n):
+		return nil, 0, fmt.Errorf("xprt: %w: it ends inside a payload of %d bytes", ErrBadReply, n)
+	default:
+		return append(placed, rest[:n]...), offset + 4 + rpcmsg.Padded(n), nil
+	}
+}
+
+// Release gives the reply's memory back. Call it once. Holding a reply does
+// not hold up the connection, and it stays valid after the client is closed.
+func (r *Reply) Release() {
+	if r == nil || !r.live {
+		return
+	}
+	if r.chunk != nil {
+		clear(r.chunk[:r.dirty])
+		r.pool.Put(r.chunk)
+		r.chunk, r.pool = nil, nil
+	}
+	for i := range r.Placed {
+		r.Placed[i] = nil
+	}
+	r.Msg, r.Placed, r.live = nil, r.Placed[:0], false
+	replies.Put(r)
+}
+
+// checkPayloads checks payloads against their message, and returns the bytes
+// that they add to it, padding included.
+func checkPayloads(msg []byte, payloads []Payload) (int64, error) {
+	var total int64
+	last := 0
+	for i, p := range payloads {
+		if p.Position < max(last, 8) || p.Position > len(msg) || p.Position%4 != 0 {
+			return 0, fmt.Errorf("payload %d has position %d in a message of %d bytes; positions are multiples of 4, in order, and past the RPC header", i, p.Position, len(msg))
+		}
+		last = p.Position
+		total += (int64(len(p.Data)) + 3) &^ 3
+	}
+	return total, nil
+}
+
+// appendWhole appends msg with its payloads put back.
+func appendWhole(b, msg []byte, payloads []Payload) []byte {
+	at := 0
+	for _, p := range payloads {
+		b = append(b, msg[at:p.Position]...)
+		b = append(append(b, p.Data...), rpcmsg.Padding(len(p.Data))...)
+		at = p.Position
+	}
+	return append(b, msg[at:]...)
+}

@@ -1,0 +1,153 @@
+package xprt
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"net"
+	"strings"
+	"time"
+
+	"go.opentelemetry.io/otel/metric"
+	oteltrace "go.opentelemetry.io/otel/trace"
+
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
+)
+
+// Special values of [Config.Reconnects].
+const (
+	ReconnectNever   = -1
+	ReconnectForever = math.MaxInt
+)
+
+// Config holds a client's settings. A zero field means its default.
+type Config struct {
+	// Credits is the most calls in flight on a connection, up to 4096. The
+	// server may grant fewer. The default is 128.
+	Credits int
+
+	// InlineSize is the longest Send, header included, that this side makes
+	// and takes: a multiple of 1024, up to 262144. The default is 4096.
+	InlineSize int
+
+	// MaxMessage is the longest call or reply, payloads included, up to 1 GiB.
+	// The default is 16 MiB and 64 KiB.
+	MaxMessage int
+
+	// Connections is how many connections share the calls. The default is 1.
+	Connections int
+
+	// ConnectTimeout bounds each attempt to connect. The default is 30 s.
+	ConnectTimeout time.Duration
+
+	// Reconnects is how many attempts to connect again may follow one another
+	// with no reply in between, and how often one call may be sent again. Past
+	// that the waiting calls fail, and the next call starts afresh. A call that
+	// is sent again has the same XID and may run twice, unless the server has a
+	// reply cache; see [Call.AtMostOnce]. The default is 10.
+	Reconnects int
+
+	// MaxBackoff is the longest pause between attempts. The first attempt is
+	// made at once; the pauses then double from a 256th of this, with jitter.
+	// The default is 5 s.
+	MaxBackoff time.Duration
+
+	// KeepAlive is the interval at which a silent connection is probed. A dead
+	// peer is noticed within three intervals. The default is 15 s; a negative
+	// value turns probing off.
+	KeepAlive time.Duration
+
+	// CancelGrace is how long a cancelled call with chunks waits for its reply
+	// on a NIC, where a late access by the server ends the connection. Software
+	// providers do not need it. The default is 100 ms; a negative value means none.
+	CancelGrace time.Duration
+
+	// NoRemoteInvalidation keeps the server from invalidating this side's keys.
+	NoRemoteInvalidation bool
+
+	// Backchannel serves the calls that the server makes to this client, such
+	// as NFSv4.1 callbacks. They and their replies must fit inline. Without it
+	// such calls get PROG_UNAVAIL.
+	Backchannel Handler
+
+	Telemetry Telemetry
+}
+
+// Telemetry says where spans, metrics and log records go.
+type Telemetry struct {
+	// TracerProvider and MeterProvider default to the global ones. A global
+	// provider that is installed later takes effect on the next connection.
+	TracerProvider oteltrace.TracerProvider
+	MeterProvider  metric.MeterProvider
+
+	// TraceOneIn offers only every nth call to the tracer, besides those whose
+	// context has a sampled span. Unlike a sampler, it costs the other calls
+	// nothing. The default is 1.
+	TraceOneIn int
+
+	// MethodName names a procedure in spans and metrics, such as "nfs3/READ".
+	// It returns "" for one that it does not know. A client then uses the
+	// numbers, and a server "_OTHER". It must not block.
+	MethodName func(program, version, procedure uint32) string
+
+	// Logger gets connection events and failed completions, at a limited rate.
+	// The default is to log nothing.
+	Logger *slog.Logger
+}
+
+const (
+	defaultPort       = "20049"
+	defaultInline     = 4096
+	defaultMaxMessage = 16<<20 + 64<<10
+	defaultKeepAlive  = 15 * time.Second
+	maxCredits        = 4096
+	maxMaxMessage     = 1 << 30
+)
+
+// withDefaults returns the settings in force, or says which is out of range.
+func (c *Config) withDefaults() (Config, error) {
+	var cfg Config
+	if c != nil {
+		cfg = *c
+	}
+	cfg.KeepAlive = cmp.Or(cfg.KeepAlive, defaultKeepAlive)
+	cfg.CancelGrace = cmp.Or(cfg.CancelGrace, 100*time.Millisecond)
+	return cfg, errors.Join(
+		setting("Credits", &cfg.Credits, 128, 1, maxCredits),
+		inlineSetting(&cfg.InlineSize),
+		setting("MaxMessage", &cfg.MaxMessage, defaultMaxMessage, 1, maxMaxMessage),
+		setting("Connections", &cfg.Connections, 1, 1, 1024),
+		setting("ConnectTimeout", &cfg.ConnectTimeout, 30*time.Second, 1, math.MaxInt64),
+		setting("Reconnects", &cfg.Reconnects, 10, ReconnectNever, ReconnectForever),
+		setting("MaxBackoff", &cfg.MaxBackoff, 5*time.Second, 1, math.MaxInt64),
+		setting("TraceOneIn", &cfg.Telemetry.TraceOneIn, 1, 1, math.MaxInt32),
+	)
+}
+
+// setting gives *v its default if it is zero, and checks its range.
+func setting[T ~int | ~int64](name string, v *T, def, lo, hi T) error {
+	switch *v = cmp.Or(*v, def); {
+	case *v < lo:
+		return fmt.Errorf("xprt: %s is %v; it must be at least %v, or 0 for the default", name, *v, lo)
+	case *v > hi:
+		return fmt.Errorf("xprt: %s is %v; it must be at most %v", name, *v, hi)
+	}
+	return nil
+}
+
+func inlineSetting(size *int) error {
+	if *size%rpcrdma.MinInline != 0 {
+		return fmt.Errorf("xprt: InlineSize is %d; it must be a multiple of %d", *size, rpcrdma.MinInline)
+	}
+	return setting("InlineSize", size, defaultInline, rpcrdma.MinInline, rpcrdma.MaxInline)
+}
+
+// withPort adds the default port to an address that has none.
+func withPort(addr string) string {
+	if _, _, err := net.SplitHostPort(addr); err == nil {
+		return addr
+	}
+	return net.JoinHostPort(strings.TrimSuffix(strings.TrimPrefix(addr, "["), "]"), defaultPort)
+}

@@ -1,0 +1,296 @@
+package xprt
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/internal/sendq"
+	"github.com/xprtrdma/xprtrdma/internal/trace"
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+const (
+	// backCredits is the most backchannel calls in flight on a connection.
+	backCredits = 8
+
+	// spareReceives are posted beyond what the credits need, for strays.
+	spareReceives = 4
+
+	// readDepth is how many Reads a client serves, and a server issues, at once.
+	readDepth = 128
+)
+
+var errSilentPeer = errors.New("the peer did not answer a keep-alive probe")
+
+// An endpoint is what a client's and a server's connection have in common: a
+// queue pair with its Receives, its send queue and its keep-alive. It is
+// guarded by its owner's lock.
+type endpoint struct {
+	owner    endpointOwner
+	qp       verbs.QP
+	info     verbs.Info // as it was before connecting; never changed
+	observer *trace.Observer
+	trace    *trace.Conn
+	sq       sendq.Queue
+
+	inlineSend, inlineRecv int
+	remoteInv              bool
+	peerReads              bool // the peer serves Reads
+
+	receiveSize int
+	receives    int
+	slabs       [][]byte
+
+	heard   bool // from the peer, since the last keep-alive tick
+	probing bool
+	dead    bool // nothing may be posted any more
+}
+
+// An endpointOwner's Unlock also flushes what was posted under the lock.
+type endpointOwner interface {
+	sync.Locker
+
+	// received handles a message and must repost its Receive. No lock is held.
+	received(wr *verbs.RecvWR, wc *verbs.WC)
+}
+
+// init runs the application's sampler, so no lock may be held.
+func (e *endpoint) init(owner endpointOwner, qp verbs.QP, o *trace.Observer, counters *trace.Counters, pool *bufpool.Pool) {
+	e.owner, e.qp, e.info, e.observer = owner, qp, qp.Info(), o
+	e.trace = o.Open(e.info, counters)
+	e.sq.Init(owner, qp, pool, e.trace)
+	e.inlineSend, e.inlineRecv = rpcrdma.MinInline, rpcrdma.MinInline
+}
+
+// agree sets the inline thresholds from this side's size and the peer's
+// private data, which it returns.
+func (e *endpoint) agree(size int, param verbs.ConnParam) rpcrdma.PrivateData {
+	peer, _ := rpcrdma.ParsePrivateData(param.PrivateData)
+	e.peerReads = param.ResponderResources > 0
+	e.inlineSend, e.inlineRecv = min(size, peer.RecvSize), min(size, peer.SendSize)
+	return peer
+}
+
+// start opens the send queue of a queue pair that has connected.
+func (e *endpoint) start() {
+	info := e.info
+	e.sq.Start()
+	e.observer.Log(slog.LevelInfo, "connected", e.peer(),
+		slog.String("provider", info.Provider.Name()), slog.String("registration", info.Registration), slog.String("note", info.Note),
+		slog.Int("inline_send", e.inlineSend), slog.Int("inline_recv", e.inlineRecv))
+}
+
+func (e *endpoint) peer() slog.Attr { return slog.String("peer", e.info.RemoteAddr.String()) }
+
+func (e *endpoint) connInfo(credits int) ConnInfo {
+	return ConnInfo{Verbs: e.qp.Info(), InlineSend: e.inlineSend, InlineRecv: e.inlineRecv, Credits: credits, RemoteInvalidation: e.remoteInv}
+}
+
+// addReceives posts n more Receives, which then stay posted.
+func (e *endpoint) addReceives(n int) error {
+	// The odd stride keeps the buffers' first lines out of one cache set.
+	stride := e.receiveSize + 64
+	slab, err := e.info.Provider.Alloc(n * stride)
+	if err != nil {
+		return fmt.Errorf("allocating receive buffers: %w", err)
+	}
+	e.slabs = append(e.slabs, slab)
+	wrs := make([]verbs.RecvWR, n)
+	for i := range wrs {
+		wr := &wrs[i]
+		e.receives++
+		wr.CID = verbs.CID{Queue: e.info.RecvCQ, Completion: uint32(e.receives)}
+		wr.Buf = slab[i*stride:][:e.receiveSize:e.receiveSize]
+		wr.Done = func(wc *verbs.WC) {
+			if wc.Status == verbs.StatusSuccess && wc.Op == verbs.OpRecv {
+				e.owner.received(wr, wc)
+			} else {
+				e.receiveFailed(wc)
+			}
+		}
+		if _, err := e.qp.PostRecv(wr); err != nil {
+			return fmt.Errorf("posting a Receive: %w", err)
+		}
+	}
+	return nil
+}
+
+// repost gives a Receive back, once its message has been copied out.
+func (e *endpoint) repost(wr *verbs.RecvWR) {
+	e.heard = true
+	if e.dead {
+		return
+	}
+	if _, err := e.qp.PostRecv(wr); err != nil {
+		e.fail(fmt.Errorf("posting a Receive: %w", err))
+	}
+}
+
+func (e *endpoint) receiveFailed(wc *verbs.WC) {
+	e.owner.Lock()
+	defer e.owner.Unlock()
+	e.traceAside(wc)
+	switch {
+	case e.dead:
+	case wc.Status == verbs.StatusSuccess:
+		e.fail(fmt.Errorf("the peer sent a %v, which RPC does not use", wc.Op))
+	default:
+		e.fail(fmt.Errorf("a Receive failed with %v", wc.Status))
+	}
+}
+
+// traceReceive counts and traces a Receive, for which the call has waited since posted.
+func (e *endpoint) traceReceive(record *trace.Record, posted time.Time, wc *verbs.WC) {
+	req := trace.Request{Kind: trace.WCReceive, Posted: posted}
+	if record != nil && wc.Status == verbs.StatusSuccess {
+		req.Bytes = wc.Len
+		if wc.Flags&verbs.WithInv != 0 {
+			req.Inv = wc.InvalidatedKey
+		}
+	}
+	e.trace.Completion(record, &req, wc)
+}
+
+// traceAside is traceReceive for a Receive that belongs to no call.
+func (e *endpoint) traceAside(wc *verbs.WC) {
+	record := e.trace.Aside()
+	e.traceReceive(record, time.Time{}, wc)
+	record.Release()
+}
+
+// postAside posts a request that belongs to no traced call.
+func (e *endpoint) postAside(r *sendq.Request) {
+	record := e.trace.Aside()
+	e.sq.Push(r, record)
+	record.Release()
+	e.sq.Post()
+}
+
+// newSend returns a Send of h and, if h is an RDMA_MSG, of the message. size
+// is what they add to the header.
+func (e *endpoint) newSend(h *rpcrdma.Header, msg []byte, payloads []Payload, size int) (*sendq.Request, error) {
+	send, b, err := e.sq.NewSend(h.Len() + size)
+	if err != nil {
+		return nil, err
+	}
+	if b = h.Append(b); h.Proc == rpcrdma.ProcMsg {
+		b = appendWhole(b, msg, payloads)
+	}
+	send.SetBuffer(b)
+	return send, nil
+}
+
+// sendAside sends a message that has no chunks and no span of its own.
+func (e *endpoint) sendAside(h *rpcrdma.Header, msg []byte, payloads []Payload, size int) {
+	if e.dead {
+		return
+	}
+	if send, err := e.newSend(h, msg, payloads, size); err != nil {
+		e.fail(err)
+	} else {
+		e.postAside(send)
+	}
+}
+
+// errorHeader is the RDMA_ERROR that answers a call with that XID and version.
+func errorHeader(xid, version uint32, credits int) rpcrdma.Header {
+	h := rpcrdma.Header{XID: xid, Version: version, Credits: uint32(credits), Proc: rpcrdma.ProcError, Code: rpcrdma.CodeChunk}
+	if version != rpcrdma.Version {
+		h.Code, h.VersionLow, h.VersionHigh = rpcrdma.CodeVers, rpcrdma.Version, rpcrdma.Version
+	}
+	return h
+}
+
+// fail ends the connection. supervise's caller then cleans up.
+func (e *endpoint) fail(cause error) {
+	e.dead = true
+	e.qp.Disconnect(cause)
+}
+
+// supervise probes the peer until the connection ends. No lock may be held.
+func (e *endpoint) supervise(keepAlive time.Duration) {
+	interval := keepAlive
+	if keepAlive < 0 {
+		interval = defaultKeepAlive // still needed to give back idle memory
+	}
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-e.qp.Done():
+			return
+		case <-ticker.C:
+			e.owner.Lock()
+			e.tick(keepAlive > 0)
+			e.owner.Unlock()
+		}
+	}
+}
+
+// tick probes a peer that was silent for one interval, and gives it up after another.
+func (e *endpoint) tick(probe bool) {
+	switch {
+	case e.heard || e.dead:
+		e.heard = false
+	case e.probing:
+		e.fail(errSilentPeer)
+	default:
+		e.sq.Trim()
+		if probe {
+			e.probing = true
+			e.probe(e.peerReads, (*probeWaiter)(e))
+		}
+	}
+}
+
+// probe posts a Read or a Write of no bytes. On iWARP only a Read needs an
+// answer, but Linux's server takes none, and siw refuses one while it is sending.
+func (e *endpoint) probe(read bool, w sendq.Waiter) {
+	op, kind := verbs.OpWrite, trace.WCWrite
+	if read {
+		op, kind = verbs.OpRead, trace.WCRead
+	}
+	r := e.sq.New(op, kind)
+	r.RemoteKey, r.RemoteAddr, r.Waiter = 0, 0, w
+	e.postAside(r)
+}
+
+type probeWaiter endpoint
+
+func (w *probeWaiter) Completed(bool) { w.probing = false }
+
+// drain closes the queue pair, and returns why the connection ended. After it,
+// neither the provider nor the peer touches any buffer. No lock may be held.
+func (e *endpoint) drain() error {
+	e.owner.Lock()
+	e.dead = true
+	e.owner.Unlock()
+	_ = e.qp.Close() // the cause below is the error that matters
+	return e.qp.Err()
+}
+
+// release frees what a drained endpoint holds, and wakes the send queue's waiters.
+func (e *endpoint) release(cause error) {
+	e.sq.Close()
+	for _, slab := range e.slabs {
+		e.info.Provider.Free(slab)
+	}
+	e.slabs = nil
+	e.trace.AddWire(e.qp.Info())
+	if errors.Is(cause, net.ErrClosed) || errors.Is(cause, verbs.ErrDisconnected) {
+		e.trace.Close(nil)
+		e.observer.Log(slog.LevelInfo, "disconnected", e.peer(), slog.String("cause", cause.Error()))
+	} else {
+		e.trace.Close(cause)
+		e.observer.Log(slog.LevelWarn, "connection lost", e.peer(), slog.String("cause", cause.Error()))
+	}
+}
+
+func word(b []byte) uint32 { return binary.BigEndian.Uint32(b) }

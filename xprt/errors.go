@@ -1,0 +1,76 @@
+package xprt
+
+import (
+	"context"
+	"errors"
+	"net"
+)
+
+// Errors to test for with [errors.Is]. A call on a closed client, or one that
+// Close ends, matches [net.ErrClosed]. A cancelled or expired call matches its
+// context's error, or [context.DeadlineExceeded] for [Call.Deadline].
+var (
+	// ErrMayHaveRun is matched by the error of every call that was sent at
+	// least once. A call whose error does not match it did not run.
+	ErrMayHaveRun = errors.New("the call may have run")
+
+	// ErrConnLost says that the connection ended and the call was not sent
+	// again. The error also matches the provider's cause.
+	ErrConnLost = errors.New("connection lost")
+
+	// ErrChunk is the server's ERR_CHUNK.
+	ErrChunk = errors.New("the server answered ERR_CHUNK: the call is over its limits, or the reply did not fit the room offered (see MaxReply and Sinks)")
+
+	// ErrVersion is the server's ERR_VERS.
+	ErrVersion = errors.New("the server does not speak RPC-over-RDMA version 1")
+
+	// ErrBadReply says that a reply broke the protocol or did not match what
+	// the call offered.
+	ErrBadReply = errors.New("bad reply")
+
+	// ErrInvalidCall says that a Call breaks the rules of its fields.
+	ErrInvalidCall = errors.New("invalid call")
+
+	// ErrTooLarge says that a call, or the reply it allows for, is over a limit.
+	ErrTooLarge = errors.New("message too large")
+
+	// ErrXIDInUse says that another call has the same XID. A cancelled call
+	// keeps its XID until its reply comes or its connection ends.
+	ErrXIDInUse = errors.New("a call with this XID is in flight")
+
+	// ErrServerClosed is what Serve returns after Shutdown or Close.
+	ErrServerClosed = errors.New("xprt: server closed")
+)
+
+// A sentError is the failure of a call that was sent.
+type sentError struct{ cause error }
+
+func (e sentError) Error() string        { return e.cause.Error() + " (" + ErrMayHaveRun.Error() + ")" }
+func (e sentError) Unwrap() error        { return e.cause }
+func (e sentError) Is(target error) bool { return target == ErrMayHaveRun }
+
+// errorTypes are the values of the error.type attribute. The first match counts.
+var errorTypes = []struct {
+	err  error
+	name string
+}{
+	{context.Canceled, "canceled"},
+	{context.DeadlineExceeded, "timeout"},
+	{ErrConnLost, "connection_lost"},
+	{ErrChunk, "err_chunk"},
+	{errRefused, "err_chunk"},
+	{ErrVersion, "err_vers"},
+	{ErrBadReply, "bad_reply"},
+	{ErrTooLarge, "too_large"},
+	{errHandler, "handler"},
+	{net.ErrClosed, "closed"},
+}
+
+func errorType(err error) string {
+	for _, t := range errorTypes {
+		if errors.Is(err, t.err) {
+			return t.name
+		}
+	}
+	return "_OTHER"
+}

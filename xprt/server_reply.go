@@ -1,0 +1,213 @@
+package xprt
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/trace"
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+// reply posts the handler's reply, whose whole length is size. mayYield says
+// that other workers may be about to reply too.
+func (s *serverCall) reply(size int64, mayYield bool) {
+	c := s.conn
+	c.mu.Lock()
+	c.unanswered--
+	more := mayYield && c.unanswered > 0
+	if s.post(size) {
+		c.unlock(more)
+		return
+	}
+	if s.reserved || s.resp.Done != nil || len(s.resp.held) > 0 || s.stopwatch.Running() || c.released {
+		c.unlock(more)
+		s.end()
+		return
+	}
+	s.retire() // nothing of end's needs the lock dropped
+	c.unlock(more)
+}
+
+// post posts the Writes and the Send as one chain. It reports whether the
+// provider now holds the handler's buffers, in which case Completed follows.
+func (s *serverCall) post(size int64) (lent bool) {
+	c, h, resp := s.conn, &s.header, &s.resp
+	if c.dead {
+		s.err = s.connLost()
+		return false
+	}
+	key, invalidate := s.keyToInvalidate()
+	h.Reads, h.Credits, h.Proc = h.Reads[:0], uint32(c.credits), rpcrdma.ProcMsg
+	rest, err := s.fit(size)
+	if err != nil {
+		s.refuse(err)
+		return false
+	}
+	long := h.Len()+rest > c.inlineSend
+	inline := rest
+	if long {
+		h.Proc, inline = rpcrdma.ProcNoMsg, 0
+	}
+	send, b, err := c.sq.NewSend(h.Len() + inline)
+	if err != nil {
+		c.fail(err)
+		s.err = s.connLost()
+		return false
+	}
+
+	for i, chunk := range h.Writes {
+		w := chunkWriter{call: s, chunk: chunk}
+		if i < len(resp.Payloads) && len(chunk) > 0 {
+			w.write(resp.Payloads[i].Data)
+		}
+		lent = w.close() || lent
+	}
+	w := chunkWriter{call: s, chunk: h.Reply}
+	if long {
+		s.unplaced(w.write)
+	}
+	lent = w.close() || lent
+
+	if b = h.Append(b); len(resp.Payloads) == 0 && !long {
+		b = append(b, resp.Msg...)
+	} else if !long {
+		s.unplaced(func(piece []byte) { b = append(b, piece...) })
+	}
+	send.SetBuffer(b)
+	if invalidate {
+		send.Op, send.InvalidateKey, send.Trace.Inv = verbs.OpSendWithInv, key, key
+		c.counters.N[trace.RemoteInv]++
+	}
+	if lent {
+		send.Waiter, s.step = s, stepEnd
+		c.beginIO()
+	}
+	c.counters.N[trace.BytesSent] += uint64(size)
+	if s.record != nil {
+		s.record.Sent = int(size)
+	}
+	c.sq.Push(send, s.record)
+	c.sq.Post()
+	return lent
+}
+
+// placed reports whether the reply's payload i goes to a Write chunk.
+func (s *serverCall) placed(i int) bool {
+	return i < len(s.header.Writes) && len(s.header.Writes[i]) > 0
+}
+
+// fit checks a reply against the room on offer before anything is written, and
+// returns its length without the payloads that have Write chunks.
+func (s *serverCall) fit(size int64) (rest int, err error) {
+	c, h := s.conn, &s.header
+	if limit := c.server.limits.maxMessage; size > int64(limit) {
+		return 0, tooLong(size, limit)
+	}
+	rest = int(size)
+	for i, p := range s.resp.Payloads {
+		if !s.placed(i) {
+			continue
+		}
+		if room := h.Writes[i].Size(); int64(len(p.Data)) > room {
+			return 0, fmt.Errorf("a payload of %d bytes does not fit its Write chunk of %d", len(p.Data), room)
+		}
+		rest -= rpcmsg.Padded(len(p.Data))
+	}
+	if h.Len()+rest > c.inlineSend && int64(rest) > h.Reply.Size() {
+		return 0, fmt.Errorf("a reply of %d bytes fits neither inline nor a Reply chunk of %d", rest, h.Reply.Size())
+	}
+	return rest, nil
+}
+
+// unplaced yields the pieces of the reply that do not go to Write chunks.
+func (s *serverCall) unplaced(yield func([]byte)) {
+	msg, at := s.resp.Msg, 0
+	for i, p := range s.resp.Payloads {
+		if !s.placed(i) && len(p.Data) > 0 {
+			yield(msg[at:p.Position])
+			yield(p.Data)
+			yield(rpcmsg.Padding(len(p.Data)))
+			at = p.Position
+		}
+	}
+	yield(msg[at:])
+}
+
+// keyToInvalidate returns the call's key, if it has exactly one. With several,
+// one might be shared with other calls, as the key of Linux's pad segment is.
+func (s *serverCall) keyToInvalidate() (key uint32, ok bool) {
+	if s.chunks == 0 || !s.conn.remoteInv {
+		return 0, false
+	}
+	h, several, used := &s.header, false, false
+	see := func(seg rpcrdma.Segment) {
+		several = several || ok && seg.Handle != key
+		used = used || seg.Length > 0
+		key, ok = seg.Handle, true
+	}
+	for _, seg := range h.Reads {
+		see(seg.Segment)
+	}
+	for _, chunk := range h.Writes {
+		for _, seg := range chunk {
+			see(seg)
+		}
+	}
+	for _, seg := range h.Reply {
+		see(seg)
+	}
+	return key, used && !several && key != 0
+}
+
+// refuse answers the call with ERR_CHUNK, if the connection is still there.
+func (s *serverCall) refuse(cause error) {
+	c := s.conn
+	if s.err = cause; c.dead || errors.Is(cause, ErrConnLost) {
+		return
+	}
+	s.err = fmt.Errorf("%w: %w", errRefused, cause)
+	c.logRefusal(s.header.XID, cause)
+	h := errorHeader(s.header.XID, rpcrdma.Version, c.credits)
+	send, err := c.newSend(&h, nil, nil, 0)
+	if err != nil {
+		c.fail(err)
+		return
+	}
+	c.sq.Push(send, s.record)
+	c.sq.Post()
+}
+
+var errRefused = errors.New("answered with ERR_CHUNK")
+
+// A chunkWriter pushes the Writes that fill a chunk from its start.
+type chunkWriter struct {
+	call  *serverCall
+	chunk rpcrdma.Chunk // the segments that are not yet full
+	used  uint32        // of chunk[0]
+	wrote bool
+}
+
+// write needs room for p in the chunk.
+func (w *chunkWriter) write(p []byte) {
+	for len(p) > 0 {
+		seg := &w.chunk[0]
+		if w.used == seg.Length {
+			w.chunk, w.used = w.chunk[1:], 0
+			continue
+		}
+		n := min(uint32(len(p)), seg.Length-w.used)
+		w.call.transfer(verbs.OpWrite, trace.WCWrite, seg.Handle, seg.Offset+uint64(w.used), p[:n])
+		p, w.used, w.wrote = p[n:], w.used+n, true
+	}
+}
+
+// close sets the segments' lengths to what was written, and reports whether
+// anything was.
+func (w *chunkWriter) close() bool {
+	for i := range w.chunk {
+		w.chunk[i].Length, w.used = w.used, 0
+	}
+	return w.wrote
+}

@@ -1,0 +1,219 @@
+package xprt
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/sendq"
+	"github.com/xprtrdma/xprtrdma/internal/trace"
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+var errNotCall = errors.New("the RPC message is not a call with the transport header's XID")
+
+// plan checks a call's chunks against the protocol and the limits, and works
+// out what it needs. It copies body, the inline part, and allocates nothing else
+// that depends on the peer's numbers.
+func (s *serverCall) plan(body []byte) error {
+	c, h := s.conn, &s.header
+	s.chunks, s.size, s.pulledSize, s.longSize, s.need = 0, len(body), 0, 0, 0
+	s.payloads, s.writeSizes = s.payloads[:0], s.writeSizes[:0]
+	if len(h.Reads) > 0 {
+		if err := s.planReads(len(body)); err != nil {
+			return err
+		}
+	}
+	switch limit := c.server.limits.maxMessage; {
+	case s.size > limit:
+		return tooLong(int64(s.size), limit)
+	case s.chunks&trace.PositionZero != 0:
+		body = nil
+	case h.Proc == rpcrdma.ProcNoMsg:
+		return errors.New("RDMA_NOMSG has no position-zero Read chunk")
+	case !rpcmsg.Is(body, h.XID, rpcmsg.TypeCall):
+		return errNotCall
+	}
+	maxReply, err := s.planReply()
+	if err != nil {
+		return err
+	}
+	s.inline = append(s.inline[:0], body...)
+	s.req = Request{
+		Msg: s.inline, Payloads: s.payloads, WriteChunks: s.writeSizes, MaxReply: maxReply,
+		RemoteAddr: c.info.RemoteAddr, Conn: c,
+	}
+	return nil
+}
+
+func tooLong(size int64, limit int) error {
+	return fmt.Errorf("%w: %d bytes or more, and MaxMessage is %d", ErrTooLarge, size, limit)
+}
+
+// readChunk returns the number of segments in the first chunk of a sorted Read
+// list, and their length.
+func readChunk(reads []rpcrdma.ReadSegment) (segments int, size int64) {
+	for segments < len(reads) && reads[segments].Position == reads[0].Position {
+		size += int64(reads[segments].Length)
+		segments++
+	}
+	return segments, size
+}
+
+// planReads turns the Read chunks' positions, which count the whole message,
+// into those of payloads, which do not count earlier payloads.
+func (s *serverCall) planReads(inline int) error {
+	reads, limit := s.header.Reads, s.conn.server.limits.maxMessage
+	if !s.conn.peerReads {
+		return errors.New("it has Read chunks, but the client connected with no responder resources")
+	}
+	slices.SortStableFunc(reads, func(a, b rpcrdma.ReadSegment) int { return cmp.Compare(a.Position, b.Position) })
+
+	var taken int64 // by earlier payloads, with their padding
+	msgLen, least := int64(inline), int64(8)
+	for len(reads) > 0 {
+		n, size := readChunk(reads)
+		position := int64(reads[0].Position)
+		reads = reads[n:]
+		if position == 0 {
+			if inline > 0 && s.header.Proc == rpcrdma.ProcMsg {
+				return errors.New("it has both inline bytes and a position-zero Read chunk")
+			}
+			s.chunks |= trace.PositionZero
+			msgLen = size
+		} else {
+			at := position - taken
+			if at < least || at > msgLen {
+				return fmt.Errorf("the Read chunk at position %d overlaps another or lies outside the message", position)
+			}
+			s.chunks |= trace.ReadChunk
+			s.payloads = append(s.payloads, Payload{Position: int(at)})
+			least, taken = at, taken+(size+3)&^3
+		}
+		if msgLen+taken > int64(limit) {
+			return tooLong(msgLen+taken, limit)
+		}
+		s.pulledSize += int(size)
+	}
+	if s.chunks&trace.PositionZero != 0 {
+		s.longSize = int(msgLen)
+		if s.longSize < 8 {
+			return errNotCall
+		}
+	}
+	s.size, s.need = int(msgLen+taken), int64(s.pulledSize)
+	return nil
+}
+
+// planReply notes the room that the call offers, and returns that for the
+// message. Room beyond the limit is no fault, but is not used.
+func (s *serverCall) planReply() (maxReply int, err error) {
+	c, h := s.conn, &s.header
+	limit := int64(c.server.limits.maxMessage)
+	inline := c.inlineSend - rpcrdma.MinHeaderLen
+	if len(h.Writes) == 0 && !h.HasReply {
+		s.resp.room = inline
+		return min(inline, int(limit)), nil
+	}
+	reads := h.Reads
+	h.Reads = nil
+	inline = c.inlineSend - h.Len() // the reply repeats the other two lists
+	h.Reads = reads
+	if inline < 0 {
+		return 0, fmt.Errorf("its chunk lists do not fit in a reply of %d bytes", c.inlineSend)
+	}
+	long := h.Reply.Size()
+	room := long
+	for _, chunk := range h.Writes {
+		size := chunk.Size()
+		room += size
+		s.chunks |= trace.WriteChunk
+		s.writeSizes = append(s.writeSizes, int(min(size, limit)))
+	}
+	if h.HasReply {
+		s.chunks |= trace.ReplyChunk
+	}
+	room = min(room, limit)
+	s.need += room
+	s.resp.room = int(room) + inline
+	return int(min(max(long, int64(inline)), limit)), nil
+}
+
+// pull posts the Reads of a call that has its memory. All its chunks go into
+// one buffer, one after another.
+func (s *serverCall) pull(onReader bool) {
+	c := s.conn
+	if s.pulledSize == 0 {
+		s.dispatch(onReader)
+		return
+	}
+	if s.pulled == nil {
+		var err error
+		if s.pulled, err = c.pool.Get(s.pulledSize); err != nil {
+			s.fail(fmt.Errorf("allocating %d bytes for Read chunks: %w", s.pulledSize, err))
+			return
+		}
+	}
+
+	c.mu.Lock()
+	if c.dead {
+		c.mu.Unlock()
+		s.fail(s.connLost())
+		return
+	}
+	var read *sendq.Request
+	rest := s.pulled
+	for _, seg := range s.header.Reads {
+		if seg.Length > 0 {
+			read = s.transfer(verbs.OpRead, trace.WCRead, seg.Handle, seg.Offset, rest[:seg.Length])
+			rest = rest[seg.Length:]
+		}
+	}
+	read.Waiter, s.step = s, stepDispatch
+	c.beginIO()
+	c.sq.Post()
+	c.unlock(false)
+}
+
+// transfer pushes a Read or a Write.
+func (s *serverCall) transfer(op verbs.Opcode, kind trace.Kind, key uint32, addr uint64, buf []byte) *sendq.Request {
+	r := s.conn.sq.New(op, kind)
+	r.RemoteKey, r.RemoteAddr, r.Trace.Key = key, addr, key
+	r.SetBuffer(buf)
+	s.conn.sq.Push(r, s.record)
+	return r
+}
+
+// assemble makes the Request from the chunks that were pulled.
+func (s *serverCall) assemble() error {
+	reads, rest := s.header.Reads, s.pulled
+	if s.longSize > 0 {
+		n, _ := readChunk(reads)
+		s.req.Msg, reads, rest = rest[:s.longSize:s.longSize], reads[n:], rest[s.longSize:]
+		if !rpcmsg.Is(s.req.Msg, s.header.XID, rpcmsg.TypeCall) {
+			return errNotCall
+		}
+		s.conn.observer.Name(s.record, &s.stopwatch, s.req.Msg)
+	}
+	for i := range s.payloads {
+		n, size := readChunk(reads)
+		p := &s.payloads[i]
+		p.Data = withoutPadding(rest[:size:size], word(s.req.Msg[p.Position-4:]))
+		reads, rest = reads[n:], rest[size:]
+	}
+	return nil
+}
+
+// withoutPadding cuts the XDR padding that a client may leave in a Read chunk.
+// length is the word before the chunk. That need not be the item's length, so
+// only zeros go: the message means the same either way.
+func withoutPadding(data []byte, length uint32) []byte {
+	if uint64(length) >= uint64(len(data)) || rpcmsg.Padded(int(length)) != len(data) ||
+		string(data[length:]) != string(rpcmsg.Padding(int(length))) {
+		return data
+	}
+	return data[:length:length]
+}

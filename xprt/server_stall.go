@@ -1,0 +1,58 @@
+package xprt
+
+import (
+	"fmt"
+	"time"
+)
+
+// stallTicks is how many ticks without progress make up the IOTimeout.
+const stallTicks = 4
+
+// A stallTimer ends a connection whose peer holds the server's memory by not
+// serving Reads or not taking Writes. It runs only while there is such I/O,
+// and costs a call no clock reading. It is guarded by ServerConn.mu.
+type stallTimer struct {
+	timer   *time.Timer
+	running bool
+	pending int // calls whose Reads or Writes are outstanding
+	ticks   int // since one of them ended
+}
+
+func (c *ServerConn) beginIO() {
+	t := &c.stalls
+	if t.pending++; t.running {
+		return
+	}
+	t.running, t.ticks = true, 0
+	if interval := c.server.limits.io / stallTicks; t.timer == nil {
+		t.timer = time.AfterFunc(interval, c.checkStall)
+	} else {
+		t.timer.Reset(interval)
+	}
+}
+
+func (c *ServerConn) endIO() {
+	c.stalls.pending--
+	c.stalls.ticks = 0
+	c.heard = true
+}
+
+func (c *ServerConn) checkStall() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	t, timeout := &c.stalls, c.server.limits.io
+	switch t.ticks++; {
+	case t.pending == 0 || c.dead:
+		t.running = false
+	case t.ticks > stallTicks:
+		c.fail(fmt.Errorf("the client took more than %v to serve a Read or take a Write (IOTimeout)", timeout))
+	default:
+		t.timer.Reset(timeout / stallTicks)
+	}
+}
+
+func (t *stallTimer) stop() {
+	if t.timer != nil {
+		t.timer.Stop()
+	}
+}

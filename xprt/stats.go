@@ -1,0 +1,94 @@
+package xprt
+
+import (
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/trace"
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+// Stats is a snapshot of a client's or a server's counters, over all its
+// connections so far. They are kept whether or not there is telemetry.
+type Stats struct {
+	Calls  uint64 // that have ended
+	Errors uint64 // of those, the ones that failed in the transport or whose handler did
+	Strays uint64 // messages dropped, such as replies that matched no call
+
+	// BytesSent and BytesReceived count RPC messages, payloads included.
+	BytesSent, BytesReceived uint64
+
+	// The chunks offered. LongCalls counts position-zero Read chunks, which
+	// ReadChunks does not.
+	ReadChunks, WriteChunks, ReplyChunks, LongCalls uint64
+
+	// RegMR and LocalInv count those requests. RemoteInv counts keys that a
+	// Send With Invalidate retired. While connections hold, and once no call is
+	// in flight, a client's RegMR is LocalInv plus RemoteInv.
+	RegMR, LocalInv, RemoteInv uint64
+
+	// Completions counts every work completion. Flushed and Failed count those
+	// with the flush status and those with any other error.
+	Completions, Flushed, Failed uint64
+
+	// CreditWaits counts the calls that waited for a credit or a connection, or
+	// on a server for memory. CreditWait is their total wait.
+	CreditWaits uint64
+	CreditWait  time.Duration
+
+	Reconnects uint64 // connections made to replace lost ones
+	Resends    uint64 // calls sent again
+	Refused    uint64 // connections that a server turned down
+
+	// Retransmits and SocketDrops are as in [verbs.Info].
+	Retransmits, SocketDrops uint64
+
+	// The rest are levels at the time of the snapshot.
+	Connections int
+	Credits     int   // granted, over all connections
+	InFlight    int   // calls that hold a credit
+	MRs         int   // memory regions allocated
+	MRsInUse    int   // memory regions that a call holds
+	Memory      int64 // bytes of a server's budget that are reserved
+}
+
+func statsOf(c *trace.Counters) Stats {
+	s := Stats{
+		Calls: c.N[trace.Calls], Errors: c.N[trace.Errors], Strays: c.N[trace.Strays],
+		BytesSent: c.N[trace.BytesSent], BytesReceived: c.N[trace.BytesReceived],
+		ReadChunks: c.N[trace.ReadChunks], WriteChunks: c.N[trace.WriteChunks],
+		ReplyChunks: c.N[trace.ReplyChunks], LongCalls: c.N[trace.LongCalls],
+		RegMR: c.N[trace.RegMR], LocalInv: c.N[trace.LocalInv], RemoteInv: c.N[trace.RemoteInv],
+		CreditWaits: c.N[trace.CreditWaits], CreditWait: time.Duration(c.N[trace.CreditWaitNanos]),
+		Reconnects: c.N[trace.Reconnects], Resends: c.N[trace.Resends], Refused: c.N[trace.Refused],
+		Retransmits: c.N[trace.Retransmits], SocketDrops: c.N[trace.SocketDrops],
+		Connections: int(c.N[trace.Connections]), Credits: int(c.N[trace.Credits]), InFlight: int(c.N[trace.InFlight]),
+		MRs: int(c.N[trace.MRs]), MRsInUse: int(c.N[trace.MRsInUse]), Memory: int64(c.N[trace.Memory]),
+	}
+	for outcome, n := range c.Completions {
+		s.Completions += n
+		switch outcome.Status {
+		case verbs.StatusSuccess:
+		case verbs.StatusFlushed:
+			s.Flushed += n
+		default:
+			s.Failed += n
+		}
+	}
+	return s
+}
+
+// ConnInfo describes a connection.
+type ConnInfo struct {
+	// Verbs has the provider, the registration mode, and the addresses.
+	Verbs verbs.Info
+
+	// InlineSend and InlineRecv are the agreed inline thresholds.
+	InlineSend, InlineRecv int
+
+	// Credits is the latest grant. A client has 1 until its first reply.
+	Credits int
+
+	// RemoteInvalidation says that the client offered it. Linux's server then
+	// uses it, whatever its own private data says.
+	RemoteInvalidation bool
+}

@@ -14,7 +14,7 @@ const (
 	// A slot holds the most that GRO merges. The odd size spreads small packets
 	// over the cache, and pages that no packet reaches cost no memory.
 	slotSize = 1<<16 + 320
-	slots    = 64
+	slots    = 32
 
 	// readBytes is about the most that one Read takes, so that the data is
 	// still in the cache when it is checked and placed.

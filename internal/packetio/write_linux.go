@@ -9,7 +9,7 @@ import (
 )
 
 // longWrite is the size from which a write is announced to the scheduler.
-const longWrite = 512 << 10
+const longWrite = 128 << 10
 
 // A sysBatch is a Batch as sendmmsg takes it.
 type sysBatch struct {

@@ -272,7 +272,11 @@ func (q *qp) handleCM(m *wire.Message) bool {
 			q.bePatient(m)
 		}
 	case wire.REJ:
-		q.endedByPeer(rejection(m.Reason, q.Attr.RemoteAddr.Port()))
+		if c.state == replied {
+			q.endedByPeer(rejection(m.Reason, q.Attr.RemoteAddr.Port()))
+		} else {
+			q.endedByPeer(verbs.ErrDisconnected)
+		}
 	case wire.DREQ:
 		if m.QPN == q.qpn {
 			q.handleDREQ(m)

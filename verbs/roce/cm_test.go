@@ -96,7 +96,7 @@ func TestHandshakesAreBounded(t *testing.T) {
 
 		p.sendCM(wire.Message{Kind: wire.REJ, LocalID: 2, Subject: wire.AboutOther, Reason: wire.TimedOut})
 		time.Sleep(10 * time.Second)
-		p.expectREJ(wire.TimedOut)
+		p.expectREJ(wire.NoResources)
 		p.expectNothing()
 
 		_, result := p.open(l) // and no RTU follows
@@ -130,6 +130,15 @@ func TestRejectionSurvivesLoss(t *testing.T) {
 		p.expectREJ(wire.Consumer)
 		p.sendCM(p.req(1))
 		p.expectREJ(wire.Consumer)
+	})
+}
+
+func TestLateREJIsADisconnect(t *testing.T) {
+	withPeer(t, func(t *testing.T, p *peer, e *end) {
+		p.sendCM(wire.Message{Kind: wire.REJ, LocalID: peerID, RemoteID: p.id, Subject: wire.AboutREP, Reason: wire.BadCommID})
+		if !errors.Is(e.Err(), verbs.ErrDisconnected) {
+			t.Error(e.Err())
+		}
 	})
 }
 
@@ -214,7 +223,7 @@ func FuzzConnectionManager(f *testing.F) {
 				p.sendMAD(mad)
 				time.Sleep(time.Duration(s[3]) * time.Millisecond)
 			}
-			<-result // a handshake that never ended would leave the bubble stuck
+			t.Log(<-result) // a handshake that never ended would leave the bubble stuck
 			cancel()
 			synctest.Wait()
 			check(t, p.net.Provider("192.0.2.3", nil).Probe(t.Context(), serverIP))

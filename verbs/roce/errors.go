@@ -47,7 +47,7 @@ func rejection(reason wire.Reason, port uint16) error {
 	case wire.Consumer:
 		return verbs.ErrRejected
 	case wire.NoResources:
-		why = "it has too many connections waiting; try again later"
+		why = "it is not keeping up with new connections; try again later"
 	case wire.TimedOut:
 		why = "it gave up on the handshake"
 	case wire.BadCommID, wire.Stale:

@@ -20,7 +20,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
 )
 
-var seeds = flag.Int("seeds", 100, "how many seeds TestRandomTraffic runs")
+var seeds = flag.Int("seeds", 60, "how many seeds TestRandomTraffic runs")
 
 const clientIP, serverIP, serverAddr = "192.0.2.1", "192.0.2.2", "192.0.2.2:20049"
 

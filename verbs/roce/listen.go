@@ -150,7 +150,7 @@ func (l *listener) offer(r *request) (wire.Reason, bool) {
 	default:
 		r.expiry = time.AfterFunc(cfg.HandshakeTimeout, func() {
 			if l.withdraw(r) {
-				r.refuse(wire.TimedOut)
+				r.refuse(wire.NoResources) // Linux matches a timeout only to a connection that has had a REP
 			}
 		})
 	}

@@ -261,7 +261,7 @@ func TestRNRRetryIsThePeers(t *testing.T) {
 			p.respond(0, wire.Acknowledge, wire.NAKSequence, nil) // rxe sends this too
 			time.Sleep(delay.Delay() - 1)
 			p.expectNothing()
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 		}
 		p.expect(wire.SendOnly, 0)
 		p.respond(0, wire.Acknowledge, delay, nil)

@@ -101,7 +101,7 @@ func (q *qp) addRequests(b *burst) {
 		if r.seq >= r.numbered {
 			w.PSN, r.numbered = r.next, r.seq+1
 		}
-		if w.Len > q.Attr.MTU {
+		if w.Len > q.Attr.MTU/2 {
 			q.setBulk(true)
 		}
 		if !q.addNext(b, w, room == 1) {

@@ -190,7 +190,7 @@ func (b *bridge) checkReserved(ctx context.Context) error {
 	defer cancel()
 	conn, err := b.dial(ctx, addr)
 	if errors.Is(err, reserved.ErrNoPort) {
-		return fmt.Errorf("--reserved-port: %w; it takes root or CAP_NET_BIND_SERVICE", err)
+		return fmt.Errorf("--reserved-port: %w", err)
 	}
 	if err != nil {
 		return nil

@@ -5,10 +5,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
@@ -40,6 +41,7 @@ type link struct {
 	draining bool // no new call is served, and the link closes after the last
 	outbox   []*message
 	awaited  map[uint32]*outgoing
+	spare    *outgoing
 	serving  map[uint32]struct{} // the calls that have no reply yet
 	calls    int                 // the calls whose reply has not yet left
 	held     int                 // their bytes
@@ -51,6 +53,9 @@ type linkConfig struct {
 	maxCalls   int
 	maxMessage int
 	log        *logger
+
+	// ioTimeout, unless zero, is how long the other end may take no bytes.
+	ioTimeout time.Duration
 
 	// serial says that the other end takes one call at a time, so that a reply
 	// to no call means that it has lost its way.
@@ -187,8 +192,8 @@ func (k *link) run(conn net.Conn) {
 	}
 }
 
-// pump writes the outbox to w, all that has gathered at a time.
-func (k *link) pump(w io.Writer) error {
+// pump writes the outbox to conn, all that has gathered at a time.
+func (k *link) pump(conn net.Conn) error {
 	var batch []*message
 	var parts, unwritten net.Buffers
 	for {
@@ -206,7 +211,7 @@ func (k *link) pump(w io.Writer) error {
 		}
 
 		unwritten = parts
-		_, err := unwritten.WriteTo(w)
+		err := k.write(conn, &unwritten)
 		for _, m := range batch {
 			m.sent()
 		}
@@ -215,5 +220,21 @@ func (k *link) pump(w io.Writer) error {
 		}
 		clear(batch)
 		parts = parts[:0]
+	}
+}
+
+func (k *link) write(conn net.Conn, parts *net.Buffers) error {
+	for {
+		if k.ioTimeout > 0 {
+			_ = conn.SetWriteDeadline(time.Now().Add(k.ioTimeout)) // if conn is closed, the write says so
+		}
+		n, err := parts.WriteTo(conn)
+		switch {
+		case !errors.Is(err, os.ErrDeadlineExceeded):
+			return err
+		case n == 0:
+			k.log.warn("stalled connection", k.remote, err)
+			return err
+		}
 	}
 }

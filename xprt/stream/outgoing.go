@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -28,13 +27,29 @@ type outgoing struct {
 	steps atomic.Int32 // of two that are left: being sent, and being answered
 	done  chan struct{}
 	reply *record.Buffer
+	next  *outgoing // among the spares
 }
 
-var outgoings = sync.Pool{New: func() any {
-	c := &outgoing{done: make(chan struct{}, 1)}
+// newOutgoing takes from the link's own spares. A shared pool would carry
+// channels in and out of a user's testing/synctest bubbles, which is fatal.
+func (k *link) newOutgoing() (c *outgoing) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if c = k.spare; c != nil {
+		k.spare = c.next
+		return c
+	}
+	c = &outgoing{done: make(chan struct{}, 1)}
 	c.sent = c.step
 	return c
-}}
+}
+
+func (k *link) freeOutgoing(c *outgoing) {
+	clear(c.parts)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	c.reply, c.next, k.spare = nil, k.spare, c
+}
 
 func (c *outgoing) step() {
 	if c.steps.Add(-1) == 0 {
@@ -45,12 +60,8 @@ func (c *outgoing) step() {
 // call sends a call, and returns its reply. The error matches errUnsent if the
 // other end saw none of it. The call's buffers are free when it returns.
 func (k *link) call(ctx context.Context, msg []byte, payloads []xprt.Payload) (*record.Buffer, error) {
-	c := outgoings.Get().(*outgoing)
-	defer func() {
-		clear(c.parts)
-		c.reply = nil
-		outgoings.Put(c)
-	}()
+	c := k.newOutgoing()
+	defer k.freeOutgoing(c)
 	if _, err := c.set(msg, payloads); err != nil {
 		return nil, err
 	}

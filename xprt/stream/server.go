@@ -43,6 +43,10 @@ type Server struct {
 	// run. More are closed at once. The default is 1024.
 	MaxConns int
 
+	// IOTimeout is how long a client may take none of the replies that wait for
+	// it, before it is disconnected. The default is 30 s.
+	IOTimeout time.Duration
+
 	// Logger gets the reasons for failures, at a limited rate. The default is
 	// to log nothing.
 	Logger *slog.Logger
@@ -72,8 +76,8 @@ func (s *Server) Serve(l net.Listener) error {
 	switch {
 	case s.Handler == nil:
 		return errors.New("stream: the Server has no Handler")
-	case min(s.MaxCalls, s.MaxMessage, s.MaxConns) < 0:
-		return errors.New("stream: MaxCalls, MaxMessage and MaxConns must be at least 1, or 0 for the default")
+	case min(s.MaxCalls, s.MaxMessage, s.MaxConns) < 0 || s.IOTimeout < 0:
+		return errors.New("stream: MaxCalls, MaxMessage, MaxConns and IOTimeout must be positive, or 0 for the default")
 	}
 	defer context.AfterFunc(s.stopping, func() { _ = l.Close() })()
 	for {
@@ -95,7 +99,7 @@ func (s *Server) Serve(l net.Listener) error {
 
 func (s *Server) admit(conn net.Conn) {
 	k := newLink(context.Background(), linkConfig{
-		handler: s.Handler, remote: addrPort(conn.RemoteAddr()), log: s.log,
+		handler: s.Handler, remote: addrPort(conn.RemoteAddr()), log: s.log, ioTimeout: cmp.Or(s.IOTimeout, 30*time.Second),
 		maxCalls: cmp.Or(s.MaxCalls, defaultMaxCalls), maxMessage: cmp.Or(s.MaxMessage, defaultMaxMessage),
 	})
 	var err error

@@ -4,13 +4,14 @@ package ibv
 
 import (
 	"context"
+	"flag"
 	"net"
 	"os"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
-	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
 )
 
@@ -21,6 +22,8 @@ const (
 	// envUnsafe allows windows on rxe, which can crash the kernel.
 	envUnsafe = "IBV_TEST_UNSAFE_WINDOWS"
 )
+
+var caseTimeout = flag.Duration("case-timeout", time.Minute, "the time for each case of the conformance suite")
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
@@ -69,7 +72,7 @@ func TestConformance(t *testing.T) {
 	eachMode(t, func(t *testing.T, d target, p *Provider) {
 		verbstest.TestProvider(t, func(*testing.T) verbstest.Network {
 			return verbstest.Network{Client: p, Server: p, Addr: d.anyPort()}
-		}, &verbstest.Config{Skip: d.defects(p)})
+		}, &verbstest.Config{Skip: d.defects(p), Timeout: *caseTimeout})
 	})
 }
 
@@ -78,9 +81,7 @@ func (d target) defects(p *Provider) map[string]string {
 	skip := make(map[string]string)
 	if windows, _ := d.useWindows(p.cfg.Registration); windows && d.rxe {
 		const noBounds = "rxe does not enforce a window's bounds"
-		skip["Keys/WriteBounds"], skip["Keys/ReadBounds"] = noBounds, noBounds
+		skip["Keys/WriteBounds"], skip["Keys/ReadBounds"], skip["Keys/AtomicBounds"] = noBounds, noBounds, noBounds
 	}
 	return skip
 }
-
-var _ verbs.QP

@@ -217,6 +217,9 @@ func (q *qp) shakeHands(param C.struct_rdma_conn_param, data []byte) {
 	q.info.MTU = mtu
 	q.state = stateReady
 	close(q.connected)
+	if q.flushedEarly != nil {
+		q.fail(q.flushedEarly)
+	}
 	q.wake() // for what handlers have posted meanwhile
 }
 

@@ -39,7 +39,7 @@ func (q *qp) create(cfg verbs.QPConfig) (err error) {
 		RNRRetry:           !q.dev.iwarp,
 	}
 	caps.MaxReadSGE = min(max(int(attr.max_sge_rd), 1), caps.MaxSGE)
-	if q.domain, err = q.dev.joinDomain(q.windows); err != nil {
+	if q.domain, err = q.dev.joinDomain(q.windows, q.windows); err != nil {
 		return err
 	}
 	if err := q.createCQ(caps.SendDepth + caps.RecvDepth); err != nil {
@@ -118,16 +118,75 @@ func (q *qp) tryCreateQP(init C.struct_ibv_qp_init_attr) (err error) {
 	return cmp.Or[error](err, syscall.EIO)
 }
 
-// destroyQueues frees what create made, except the domain. Errors are not
-// looked at: they come only from a device that has gone.
-func (q *qp) destroyQueues() {
+func (q *qp) destroyQP() {
 	if q.c != nil {
 		q.dev.setQP(q.c.qp_num, nil)
 		cm.mu.Lock()
 		q.id.c.qp = nil
 		cm.mu.Unlock()
 		C.ibv_destroy_qp(q.c)
+		q.c = nil
 	}
+}
+
+// isolate moves a queue pair that is not connected yet out of the shared
+// domain, where a plain key would work on other connections too. The device's
+// queue pair has to be made anew for that. It may drop mu before it starts.
+func (q *qp) isolate() {
+	for q.domain.shared && (q.busy > 0 || len(q.trash.list) > 0) {
+		if q.sweep(); q.busy > 0 {
+			q.changed.Wait()
+		}
+	}
+	if !q.domain.shared || q.err != nil {
+		return
+	}
+	if q.state != stateInit {
+		q.fail(invalid("Map ran at the same time as Connect"))
+		return
+	}
+	private, err := q.dev.joinDomain(true, false)
+	if err != nil {
+		q.fail(err)
+		return
+	}
+	for _, m := range q.mrs.byWindow {
+		C.ibv_dealloc_mw(m.window)
+		m.window = nil
+	}
+	clear(q.mrs.byWindow)
+	q.destroyQP()
+	r := &q.rq
+	for n := r.head; n < r.tail; n++ {
+		h := &r.at(n).hold
+		_ = h.reg.release() // it gave the peer nothing
+		h.reg = nil
+	}
+	q.dev.leaveDomain(q.domain)
+	q.domain = private
+
+	if err = q.createQP(&q.info.Caps); err != nil {
+		q.fail(stepError("create a queue pair on "+q.dev.name, err))
+		return
+	}
+	q.dev.setQP(q.c.qp_num, q)
+	for n := r.head; n < r.tail; n++ {
+		h := &r.at(n).hold
+		if len(h.buf) > 0 {
+			if h.reg, err = private.cover(h.buf, localWrite); err != nil {
+				q.fail(err)
+				return
+			}
+		}
+		q.offer(h.sge())
+	}
+	q.pushReceives()
+}
+
+// destroyQueues frees what create made, except the domain. Errors are not
+// looked at: they come only from a device that has gone.
+func (q *qp) destroyQueues() {
+	q.destroyQP()
 	if q.datagrams != nil {
 		q.datagrams.forgetRoutes()
 	}

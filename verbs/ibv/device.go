@@ -147,16 +147,16 @@ func (d *device) setQP(qpn C.uint32_t, q *qp) {
 }
 
 // joinDomain returns the domain for a new queue pair, which must leave it.
-func (d *device) joinDomain(windows bool) (dom *domain, err error) {
+func (d *device) joinDomain(windows, shared bool) (dom *domain, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if dom = d.shared; dom == nil || !windows {
+	if dom = d.shared; dom == nil || !shared {
 		if dom, err = newDomain(d.context, windows); err != nil {
 			return nil, err
 		}
 	}
-	if windows {
-		d.shared = dom
+	if shared && !dom.shared {
+		d.shared, dom.shared = dom, true
 	}
 	dom.users++
 	return dom, nil

@@ -32,7 +32,8 @@ type domain struct {
 	pd     *C.struct_ibv_pd
 	access C.uint   // of arenas
 	cache  sync.Map // *arena to *registration; written under cacheMu
-	users  int      // guarded by the device's mu
+	shared bool
+	users  int // guarded by the device's mu
 }
 
 // A registration is a range of memory that a device may use. It is either an

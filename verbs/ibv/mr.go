@@ -30,13 +30,16 @@ const (
 // changes when a request is posted, not when it runs. Its queue pair's mu
 // guards it.
 type mr struct {
-	q      *qp
-	id     uint32
-	state  mrState
-	window *C.struct_ibv_mw
-	key    uint32
-	access C.uint
-	hold   // reg is the window's parent, or else what the key belongs to
+	q         *qp
+	id        uint32
+	state     mrState
+	window    *C.struct_ibv_mw
+	windowKey uint32 // the last that the window was given
+	key       uint32
+	access    C.uint
+	early     bool // mapped before Connect, so the key works with no REG_MR
+	plain     bool // the key is a registration's own
+	hold           // reg is the window's parent, or else what the key belongs to
 }
 
 type mrTable struct {
@@ -78,8 +81,8 @@ func (m *mr) allocWindow() (err error) {
 	if window == nil {
 		return fmt.Errorf("%w (the NoWindows setting does without)", stepError("allocate a memory window", err))
 	}
-	m.window, m.key = window, uint32(window.rkey)
-	q.mrs.byWindow[m.key>>8] = m
+	m.window, m.windowKey = window, uint32(window.rkey)
+	q.mrs.byWindow[m.windowKey>>8] = m
 	return nil
 }
 
@@ -121,6 +124,7 @@ func (m *mr) Map(buf []byte, access verbs.Access) (verbs.Region, error) {
 		return verbs.Region{}, err
 	}
 	m.state = mrMapped
+	m.early = q.state == stateInit
 	return verbs.Region{Key: m.key, Addr: uint64(address(m.buf)), Len: len(buf)}, nil
 }
 
@@ -128,11 +132,17 @@ func (m *mr) Map(buf []byte, access verbs.Access) (verbs.Region, error) {
 func (m *mr) expose(buf []byte, access verbs.Access) (err error) {
 	q := m.q
 	remote, local := rights(access)
-	if err := m.allocWindow(); err != nil || q.err != nil {
+	// A window cannot be bound before the connection opens.
+	if m.plain = !q.windows || q.state == stateInit; m.plain {
+		q.isolate()
+	} else {
+		err = m.allocWindow()
+	}
+	if err != nil || q.err != nil {
 		return err
 	}
 	m.buf, m.access = buf, remote
-	if !q.windows {
+	if m.plain {
 		if m.reg, err = q.register(buf, remote|local); err != nil {
 			return err
 		}
@@ -140,7 +150,8 @@ func (m *mr) expose(buf []byte, access verbs.Access) (err error) {
 		q.mrs.exposed++
 		return nil
 	}
-	m.key = m.key&^0xff | (m.key+1)&0xff
+	m.windowKey = m.windowKey&^0xff | (m.windowKey+1)&0xff
+	m.key = m.windowKey
 	if a := heap.find(buf); a != nil {
 		if m.reg = q.domain.cached(a); m.reg != nil {
 			return nil
@@ -169,7 +180,7 @@ func (m *mr) Unmap() {
 
 // unmap returns once the MR's current key is dead. It may drop mu.
 func (m *mr) unmap() {
-	if m.state == mrValid {
+	if m.state == mrValid && !m.plain {
 		m.freeWindow()
 	}
 	m.state = mrFree
@@ -180,7 +191,7 @@ func (m *mr) unmap() {
 
 // release lets go of the buffer, and returns the ticket for a plain key.
 func (m *mr) release() (ticket uint64) {
-	if m.reg != nil && !m.q.windows {
+	if m.reg != nil && m.plain {
 		m.q.mrs.exposed--
 	}
 	return m.q.letGo(&m.hold)
@@ -192,7 +203,7 @@ func (m *mr) freeWindow() {
 	if window == nil {
 		return
 	}
-	delete(q.mrs.byWindow, m.key>>8)
+	delete(q.mrs.byWindow, m.windowKey>>8)
 	m.window = nil
 	q.busy++ // keeps teardown from going on without this window
 	for posts := q.sq.posts; q.sq.pushing && q.sq.posts == posts; {
@@ -215,7 +226,7 @@ func (m *mr) Close() error {
 	delete(q.mrs.all, m)
 	m.freeWindow()
 	m.release()
-	if !q.windows {
+	if !q.domain.shared {
 		q.sweep() // also for a key whose LOCAL_INV has not completed
 	}
 	for q.mrs.revoking {

@@ -146,6 +146,16 @@ func (q *qp) poll(woke bool) int {
 	return int(n)
 }
 
+// failed handles a completion in error. During the handshake a flush waits for
+// the connection manager's event, which says why.
+func (q *qp) failed(op verbs.Opcode, wc *C.struct_ibv_wc) {
+	if err := q.failure(op, wc); q.state == stateConnecting && wc.status == C.IBV_WC_WR_FLUSH_ERR {
+		q.flushedEarly = err
+	} else {
+		q.fail(err)
+	}
+}
+
 // failure explains an error status.
 func (q *qp) failure(op verbs.Opcode, wc *C.struct_ibv_wc) error {
 	switch {
@@ -169,7 +179,7 @@ func (q *qp) reapSend(wc *C.struct_ibv_wc) {
 	}
 	if wc.status != C.IBV_WC_SUCCESS {
 		w.status, s.failed = verbs.Status(wc.status), true
-		q.fail(q.failure(w.op, wc))
+		q.failed(w.op, wc)
 		return
 	}
 	w.reported = true
@@ -191,7 +201,7 @@ func (q *qp) reapRecv(wc *C.struct_ibv_wc) {
 	w := r.at(r.head)
 	if wc.status != C.IBV_WC_SUCCESS {
 		w.status, r.failed = verbs.Status(wc.status), true
-		q.fail(q.failure(verbs.OpRecv, wc))
+		q.failed(verbs.OpRecv, wc)
 		return
 	}
 	c := verbs.WC{CID: w.cid, Op: verbs.OpRecv, Len: int(wc.byte_len)}

@@ -52,14 +52,22 @@ func (q *qp) Flush(more bool) {
 // about to: one that is pushing, or the poller after its handlers. It drops mu.
 func (q *qp) flush(yield bool) {
 	s := &q.sq
-	if s.pushed == s.tail || s.pushing || q.poller.delivering || q.state != stateReady || q.err != nil {
+	if s.pushed == s.tail || q.poller.delivering || q.state != stateReady || q.err != nil {
+		return
+	}
+	if s.pushing {
+		s.again = true
 		return
 	}
 	s.pushing = true
 	if yield {
 		q.unlocked(runtime.Gosched)
 	}
-	for round := 1; q.pushBatch() && s.pushed < s.tail; round++ {
+	for round := 1; ; round++ {
+		s.again = false
+		if more := q.pushBatch() || s.again; !more || s.pushed == s.tail || q.err != nil {
+			break
+		}
 		if round == maxRounds {
 			q.wake()
 			break
@@ -127,7 +135,7 @@ func (q *qp) pushBatch() (more bool) {
 	if fault != nil {
 		q.fail(fault)
 	}
-	return more && q.err == nil
+	return more
 }
 
 // binds reports whether the batch already binds the window that w does.

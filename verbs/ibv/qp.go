@@ -48,16 +48,17 @@ type qp struct {
 	done      chan struct{} // closed once err is set
 	exited    chan struct{} // closed when the poller has finished
 
-	mu        sync.Mutex
-	changed   sync.Cond // for the waits in teardown, linger and MR.Close
-	info      verbs.Info
-	state     state
-	canRead   bool
-	handshake chan struct{} // closed once shakeHands has stopped using the device
-	err       error
-	dead      bool // the device has let go of every buffer
-	closed    bool
-	busy      int // calls that use the device without holding mu
+	mu           sync.Mutex
+	changed      sync.Cond // for the waits in teardown, linger and MR.Close
+	info         verbs.Info
+	state        state
+	canRead      bool
+	handshake    chan struct{} // closed once shakeHands has stopped using the device
+	err          error
+	flushedEarly error // see failed
+	dead         bool  // the device has let go of every buffer
+	closed       bool
+	busy         int // calls that use the device without holding mu
 
 	sq     sendQueue
 	rq     recvQueue
@@ -223,7 +224,9 @@ func (q *qp) hangUp(tell bool) {
 	if tell {
 		C.rdma_disconnect(q.id.c)
 	}
-	C.ibv_modify_qp(q.c, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+	if q.c != nil {
+		C.ibv_modify_qp(q.c, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+	}
 }
 
 func (q *qp) leaveDevice() {

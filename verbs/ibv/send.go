@@ -52,6 +52,7 @@ type sendQueue struct {
 	flushing bool // a request has completed in error, so all later ones do
 
 	pushing bool   // a goroutine has the right to post to the device
+	again   bool   // and another has called flush meanwhile
 	posts   uint64 // counts the times that it has done so
 	batch   *sendBatch
 
@@ -163,7 +164,7 @@ func (q *qp) enqueueRegMR(w *sendWQE, m *mr) {
 		return
 	}
 	m.state = mrValid
-	if w.emulated = m.window == nil || m.reg == nil; w.emulated {
+	if w.emulated = m.plain || m.reg == nil; w.emulated {
 		return
 	}
 	w.mr = m
@@ -182,11 +183,11 @@ func (q *qp) enqueueLocalInv(w *sendWQE, m *mr) {
 	case m.state == mrClosed:
 		w.fault = fmt.Errorf("ibv: LOCAL_INV of MR %d, which is closed", m.id)
 		return
-	case m.state != mrValid:
+	case m.state != mrValid && (m.state != mrMapped || !m.early):
 		return
 	case q.err != nil:
 		// It will be flushed, and teardown ends the key.
-	case q.windows:
+	case !m.plain:
 		// The window's parent has to outlast the binding.
 		w.emulated, w.wr.key = false, C.uint32_t(m.key)
 		w.holds = append(w.holds, m.hold)

@@ -241,3 +241,23 @@ func TestVanishedPeerIsNoticedAtOnce(t *testing.T) {
 		}
 	})
 }
+
+// Any change to the IPv4 ID passes the 16-bit check, and so does corruption that
+// looks like one. Between two of ours the ID is small, which catches it.
+func TestOwnPeerGetsAStrongerCheck(t *testing.T) {
+	simulate(t, lan, nil, func(t *testing.T, n *simnet.Network, client, server *end) {
+		n.SetFilter(func(from, to netip.Addr, packet []byte) bool {
+			if wire.Opcode(packet[0]) == wire.SendOnly {
+				copy(packet, (&peer{from: from, to: to}).seal(packet[:len(packet)-wire.ICRCLen]))
+			}
+			return true
+		})
+		server.postRecv(8)
+		client.post(verbs.SendWR{}, noise(8))
+		if time.Sleep(time.Second); len(server.received) != 0 {
+			t.Error("a packet with a large ID was taken")
+		}
+		n.SetFilter(nil)
+		server.await(server.received, verbs.StatusSuccess)
+	})
+}

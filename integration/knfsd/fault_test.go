@@ -24,32 +24,37 @@ func TestLoss(t *testing.T) {
 func TestFaultDuringCopy(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		c, data := newClient(t, g), noise(48<<20+1)
-		for _, fault := range []struct{ name, script string }{
-			{"Restart", "knfsd restart"},
-			{"DeletedLink", "relink"},
-		} {
-			for _, copy := range []struct {
-				name, counter string
-				run           func(*testing.T, []byte, string, ...string) report
-			}{{"Put", "rx_bytes", c.put}, {"Get", "tx_bytes", c.get}} {
-				t.Run(fault.name+"/"+copy.name, func(t *testing.T) {
-					// The fault strikes once 4 MiB have crossed the link.
-					striker := g.Start(t, `
-						renice -n -20 $$
-						counter=/sys/class/net/eth0/statistics/%s
-						read start <$counter
-						echo armed
-						until read now <$counter; ((now - start > 4 << 20)); do sleep 0.02; done
-						%s`, copy.counter, fault.script)
-					striker.WaitFor(t, "armed")
-					r := copy.run(t, data, c.remote("file"))
-					striker.Success(t)
-					t.Logf("%+v", r)
-					if r.Stats.Reconnects == 0 {
-						t.Error("the copy never reconnected")
-					}
-				})
-			}
+		// The order matters. After a restart that a client had dialled into,
+		// deleting siw's link has hung Linux 6.12 in cma_remove_one.
+		for _, fault := range []string{"relink", "knfsd restart"} {
+			t.Run(fault+"/put", func(t *testing.T) {
+				c.strike(t, fault, "rx_bytes", func() report { return c.put(t, data, c.remote("file")) })
+			})
+			t.Run(fault+"/get", func(t *testing.T) {
+				c.strike(t, fault, "tx_bytes", func() report { return c.get(t, data, c.remote("file")) })
+			})
 		}
 	})
+}
+
+// strike runs a fault in the guest once copy has added 2 MiB to one of the
+// link's counters. If the copy ends before the fault bites, it tries again.
+func (c *client) strike(t *testing.T, fault, counter string, copy func() report) {
+	for range 5 {
+		striker := c.Start(t, `
+			renice -n -20 $$
+			counter=/sys/class/net/eth0/statistics/%s
+			read start <$counter
+			echo armed
+			until read now <$counter; ((now - start > 2 << 20)); do sleep 0.02; done
+			%s`, counter, fault)
+		striker.WaitFor(t, "armed")
+		r := copy()
+		striker.Success(t)
+		t.Logf("%+v", r)
+		if r.Stats.Reconnects > 0 {
+			return
+		}
+	}
+	t.Error("no copy had to reconnect")
 }

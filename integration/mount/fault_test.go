@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/internal/record"
@@ -132,16 +133,21 @@ func TestLateReply(t *testing.T) {
 		m.run(t, "touch file")
 		before := knfsdRemoves(t, g)
 		rm := m.start(t, "rm file")
-		<-holding
+		select {
+		case <-holding:
+		case <-time.After(time.Minute):
+			t.Fatal("no REMOVE has reached the relay")
+		}
 		g.Run(t, "relink")
-		m.run(t, "stat -f .") // waits for the new connection
+		for start := time.Now(); m.stats(t).Connects < 2; {
+			if time.Since(start) > time.Minute {
+				t.Fatal("the client does not reconnect")
+			}
+		}
 		close(release)
 		rm.Success(t)
 		if runs := knfsdRemoves(t, g) - before; runs != 1 {
 			t.Errorf("REMOVE ran %d times", runs)
-		}
-		if s := m.stats(t); s.Connects < 2 {
-			t.Errorf("mountstats has %+v; want a second connect", s)
 		}
 	})
 }

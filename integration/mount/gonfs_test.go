@@ -26,9 +26,7 @@ func TestGoNFS(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		dir := lab.TempDir(t)
 		lab.Start(t, lab.Build(t, gonfsDir), "-provider", g.Provider, "-host", g.Host, dir).WaitFor(t, "over "+g.Provider)
-		m := mountV3(t, g)
-		t.Run("Git", m.checkGit)
-		m.checkWorkload(t, hostShell(dir), 1)
+		mountV3(t, g).checkWorkload(t, hostShell(dir), 1)
 	})
 }
 

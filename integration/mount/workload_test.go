@@ -40,7 +40,7 @@ func (m *mount) checkWorkload(t *testing.T, backing shell, transports int) {
 
 	t.Run("Fio", func(t *testing.T) {
 		out := m.run(t, `fio --size=4m --bsrange=513-200k --bs_unaligned --rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0 --thread \
-			--name=direct --direct=1 --ioengine=libaio --iodepth=16 --name=buffered --end_fsync=1 --invalidate=1`)
+			--name=fio-direct --direct=1 --ioengine=libaio --iodepth=16 --name=fio-buffered --end_fsync=1 --invalidate=1`)
 		if strings.Count(out, "err= 0") != 2 || !strings.Contains(out, "READ:") {
 			t.Errorf("fio did not verify both jobs:\n%s", out)
 		}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -140,4 +142,17 @@ func TestBadConfigs(t *testing.T) {
 			t.Errorf("%+v was accepted", cfg)
 		}
 	}
+}
+
+func TestCallsDoNotAllocate(t *testing.T) {
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("the race detector makes sync.Pool drop items")
+	}
+	bothWays(t, func(t *testing.T, async bool) {
+		client, _ := connect(t, nil)
+		r, err := Run(t.Context(), client, Config{Procedure: testprog.Echo, Size: 5000, Depth: 4, Count: 10000, Async: async, Verify: true, Timeout: time.Minute})
+		if err != nil || r.AllocsPerCall > 0.1 { // the pools fill during the run
+			t.Errorf("%v allocations for each call: %v", r.AllocsPerCall, err)
+		}
+	})
 }

@@ -5,13 +5,15 @@ GOLANGCI_LINT ?= golangci-lint
 FUZZTIME ?= 10s
 # More flags for go test, such as TESTFLAGS='-run Loss -v'.
 TESTFLAGS ?=
+# Flags for `make bench`, such as BENCHFLAGS='-groups main -rounds 3'.
+BENCHFLAGS ?=
 # The packages that `make integration` tests, from integration/.
 LAB_PACKAGES ?= ./...
 
 PLATFORMS := linux/amd64 linux/arm64 linux/386 darwin/amd64 darwin/arm64 windows/amd64
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 
-.PHONY: help build test race lint integration fuzz dist api apidiff clean
+.PHONY: help build test race lint integration bench fuzz dist api apidiff clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -37,6 +39,9 @@ lint: ## Lint both modules, and vet for each platform (needs golangci-lint and t
 integration: ## Test against Linux under QEMU (needs root on Debian 12); LAB_KERNEL=6.1 for the older kernel
 	integration/lab/lab build
 	cd integration && $(GO) test -tags lab -count 1 -p 1 -timeout 30m $(TESTFLAGS) $(LAB_PACKAGES)
+
+bench: ## Measure against bare sockets and libtirpc; see integration/bench/README.md
+	@cd integration && $(GO) run ./bench $(BENCHFLAGS)
 
 fuzz: ## Run every fuzz target for FUZZTIME
 	@set -e; packages=$$($(GO) list ./...); for p in $$packages; do \

@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
@@ -124,6 +125,8 @@ func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig)
 	switch {
 	case errors.Is(err, errConnRefused):
 		return nil, fmt.Errorf("iwarp: dial %s: %w: nothing listens on that TCP port", addr, verbs.ErrRefused)
+	case errors.Is(err, os.ErrDeadlineExceeded): // the socket saw ctx's deadline before ctx did
+		return nil, fmt.Errorf("iwarp: dial %s: %w", addr, context.DeadlineExceeded)
 	case err != nil:
 		return nil, fmt.Errorf("iwarp: dial %s: %w", addr, bare(err))
 	}

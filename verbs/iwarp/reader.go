@@ -13,7 +13,7 @@ const stagingSize = 1 << 20
 var stagingBuffers = sync.Pool{New: func() any { return new([stagingSize]byte) }}
 
 // A staging area holds the bytes that have been read and not yet parsed. It has a
-// buffer only while there are some, or for the length of one read.
+// buffer only while there are some, or while the reader is awake in a read.
 type staging struct {
 	buf        *[stagingSize]byte
 	start, end int

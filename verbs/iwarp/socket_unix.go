@@ -76,10 +76,10 @@ func (s *rawSocket) readOnce(fd uintptr) bool {
 		case err == syscall.EINTR:
 			continue
 		case err == syscall.EAGAIN:
-			s.in.consume(0)
 			if s.policy.Again() {
 				continue
 			}
+			s.in.consume(0) // so as not to sleep on an empty buffer
 			return false
 		case err != nil:
 			s.readErr = os.NewSyscallError("read", err)

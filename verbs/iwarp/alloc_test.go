@@ -1,0 +1,69 @@
+//go:build linux && !race
+
+package iwarp
+
+import (
+	"runtime"
+	"testing"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+func pair(t *testing.T, l verbs.Listener, p *Provider) (client, server local) {
+	qp, err := p.Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
+	must(t, err)
+	t.Cleanup(func() { qp.Close() })
+	connected := make(chan error, 1)
+	go func() { connected <- qp.Connect(t.Context(), usualParam) }()
+	server = accept(t, l)
+	must(t, await(t, connected))
+	return newLocal(t, qp), server
+}
+
+func TestSteadyStateDoesNotAllocate(t *testing.T) {
+	for name, cfg := range map[string]*Config{"Default": nil, "CRC": {CRC: true}, "FullSocket": {SocketBuffer: 64 << 10}} {
+		p := New(cfg)
+		client, server := pair(t, listen(t, p), p)
+		buf := make([]byte, 300_001)
+		_, r := server.register(make([]byte, len(buf)), verbs.RemoteRead|verbs.RemoteWrite)
+		recv := verbs.RecvWR{Buf: make([]byte, 64), Done: server.done}
+		read := verbs.SendWR{Op: verbs.OpRead, Flags: verbs.Signaled, Done: client.done, SGL: [][]byte{make([]byte, len(buf))}, RemoteKey: r.Key, RemoteAddr: r.Addr}
+		send := verbs.SendWR{Next: &read, Op: verbs.OpSend, SGL: [][]byte{buf[:64]}}
+		write := verbs.SendWR{Next: &send, Op: verbs.OpWrite, SGL: [][]byte{buf}, RemoteKey: r.Key, RemoteAddr: r.Addr}
+		allocs := testing.AllocsPerRun(200, func() {
+			_, recvErr := server.PostRecv(&recv)
+			_, sendErr := client.PostSend(&write)
+			if recvErr != nil || sendErr != nil || (<-server.wcs).Status != verbs.StatusSuccess || (<-client.wcs).Status != verbs.StatusSuccess {
+				t.Fatal(recvErr, sendErr, client.Err())
+			}
+		})
+		if allocs != 0 {
+			t.Errorf("%s: %v allocations for a Write, a Send and a Read", name, allocs)
+		}
+	}
+}
+
+func TestIdleConnectionsHoldNoBuffers(t *testing.T) {
+	heap := func() int64 {
+		runtime.GC() // twice, to empty the pools
+		runtime.GC()
+		var m runtime.MemStats
+		runtime.ReadMemStats(&m)
+		return int64(m.HeapAlloc)
+	}
+	const pairs = 100
+	p, buf := New(nil), make([]byte, 1<<20)
+	l := listen(t, p)
+	before := heap()
+	for range pairs {
+		client, server := pair(t, l, p)
+		_, r := server.register(buf, verbs.RemoteRead)
+		client.post(verbs.SendWR{Op: verbs.OpRead, Flags: verbs.Signaled, SGL: [][]byte{make([]byte, len(buf))}, RemoteKey: r.Key, RemoteAddr: r.Addr})
+		client.expect(verbs.StatusSuccess)
+	}
+	each := (heap() - before) / (2 * pairs)
+	t.Logf("%d bytes for each end", each)
+	if each > 48<<10 {
+		t.Errorf("an idle end holds %d bytes", each)
+	}
+}

@@ -75,12 +75,12 @@ func (c *Client) connect(ctx context.Context) error {
 
 	if err = cc.handshake(ctx); err != nil {
 		qp.Disconnect(err)
-		stop(cc.teardown(false))
+		stop(cc.teardown())
 		return fmt.Errorf("connecting to %s: %w", c.addr, err)
 	}
 	c.goroutines.Go(func() {
 		cc.supervise(c.cfg.KeepAlive)
-		stop(cc.teardown(true))
+		stop(cc.teardown())
 	})
 	return nil
 }
@@ -119,12 +119,12 @@ func (cc *clientConn) handshake(ctx context.Context) error {
 }
 
 // teardown frees a connection that has ended, and returns why it did.
-func (cc *clientConn) teardown(inUse bool) error {
+func (cc *clientConn) teardown() error {
 	cause := cc.drain()
 	cc.Lock()
 	cc.drained = true
 	cc.release(cause)
-	if inUse {
+	if cc.opened {
 		cc.client.recoverCalls(cc, cause)
 	}
 	cc.Unlock()

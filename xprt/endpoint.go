@@ -50,6 +50,7 @@ type endpoint struct {
 
 	heard   bool // from the peer, since the last keep-alive tick
 	probing bool
+	opened  bool
 	dead    bool // nothing may be posted any more
 }
 
@@ -81,6 +82,7 @@ func (e *endpoint) agree(size int, param verbs.ConnParam) rpcrdma.PrivateData {
 // start opens the send queue of a queue pair that has connected.
 func (e *endpoint) start() {
 	info := e.info
+	e.opened = true
 	e.sq.Start()
 	e.observer.Log(slog.LevelInfo, "connected", e.peer(),
 		slog.String("provider", info.Provider.Name()), slog.String("registration", info.Registration), slog.String("note", info.Note),
@@ -284,10 +286,13 @@ func (e *endpoint) release(cause error) {
 	}
 	e.slabs = nil
 	e.trace.AddWire(e.qp.Info())
-	if errors.Is(cause, net.ErrClosed) || errors.Is(cause, verbs.ErrDisconnected) {
+	switch {
+	case !e.opened:
+		e.trace.Close(cause) // and whoever tried to open it reports that
+	case errors.Is(cause, net.ErrClosed) || errors.Is(cause, verbs.ErrDisconnected):
 		e.trace.Close(nil)
 		e.observer.Log(slog.LevelInfo, "disconnected", e.peer(), slog.String("cause", cause.Error()))
-	} else {
+	default:
 		e.trace.Close(cause)
 		e.observer.Log(slog.LevelWarn, "connection lost", e.peer(), slog.String("cause", cause.Error()))
 	}

@@ -75,6 +75,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	c.init(serverSide{c}, qp, s.observer, &c.counters, pool)
 	if err := c.handshake(peer.Peer); err != nil {
 		qp.Disconnect(err)
+		s.refused(peer, err)
 	}
 	c.supervise(s.limits.keepAlive)
 	cancel(qp.Err())

@@ -1,0 +1,65 @@
+package bufpool
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+type counting struct{ bytes int }
+
+func (c *counting) Alloc(n int) ([]byte, error) { c.bytes += n; return make([]byte, n), nil }
+func (c *counting) Free(b []byte)               { c.bytes -= len(b) }
+
+func TestClasses(t *testing.T) {
+	sizes := map[int]int{}
+	for n := 0; n < 1<<30; n += 1 + n/100 {
+		index, size := classOf(n)
+		if again, same := classOf(size); size < n || n > 256 && size > n+n/4 || again != index || same != size {
+			t.Fatalf("%d bytes are in class %d of %d bytes", n, index, size)
+		}
+		if other, ok := sizes[index]; ok && other != size {
+			t.Fatalf("class %d has %d and %d bytes", index, other, size)
+		}
+		sizes[index] = size
+	}
+}
+
+func TestIdleMemoryIsBoundedAndGoesBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var alloc counting
+		p := New(&alloc, 2048)
+		get := func() []byte {
+			b, err := p.Get(1000)
+			if err != nil || len(b) != 1000 {
+				t.Fatalf("got %d bytes, %v", len(b), err)
+			}
+			return b
+		}
+		expect := func(want int) {
+			t.Helper()
+			if synctest.Wait(); alloc.bytes != want {
+				t.Fatalf("%d bytes are allocated, want %d", alloc.bytes, want)
+			}
+		}
+		for _, b := range [][]byte{get(), get(), get()} {
+			p.Put(b)
+		}
+		expect(2048)
+		for range 3 {
+			p.Put(get())
+			time.Sleep(trimEvery)
+			synctest.Wait()
+		}
+		expect(1024)
+		time.Sleep(2 * trimEvery)
+		expect(0)
+
+		held := get()
+		p.Put(get())
+		p.Close()
+		expect(1024)
+		p.Put(held)
+		expect(0)
+	})
+}

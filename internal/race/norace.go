@@ -1,0 +1,8 @@
+//go:build !race
+
+// Package race tells tests whether the race detector, which allocates and is
+// slow, is on.
+package race
+
+// Enabled says that the race detector is on.
+const Enabled = false

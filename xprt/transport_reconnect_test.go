@@ -1,0 +1,131 @@
+package xprt_test
+
+import (
+	"bytes"
+	"errors"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testprog"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+var reconnectCases = []transportCase{
+	{"Resend", testResend},
+	{"ServerDisappears", testServerDisappears},
+	{"ReconnectGivesUp", testReconnectGivesUp},
+	{"ServerRestarts", testServerRestarts},
+}
+
+// Nothing of the old connection survives: not its keys, grant or thresholds.
+func testResend(e *env) {
+	c, p, l := e.rawServer(nil)
+	want := appendOpaque(callMsg(1, testprog.Sink), testprog.Pattern(2000))
+	once := null(c)
+	once.AtMostOnce = true
+	resent := e.start(e.ctx, c, &xprt.Call{Msg: want[:44], Payloads: []xprt.Payload{{Position: 44, Data: testprog.Pattern(2000)}}})
+	failed, second := e.start(e.ctx, c, once), e.start(e.ctx, c, withSink(c))
+	if m := p.receive(); len(m.Reads) != 0 {
+		e.Fatal("the call should fit inline at first")
+	}
+	p.receive()
+	old := p.receive()
+	p.run(writeOf(old.Writes[0][0], []byte("half a reply")))
+
+	accepted := e.accept(l, nil)
+	p.qp.Close()
+	e.wantError(await(e, failed).err, xprt.ErrConnLost, xprt.ErrMayHaveRun)
+	p = await(e, accepted)
+	m := p.receive()
+	if s := c.Stats(); m.XID != 1 || len(m.Reads) != 1 || !bytes.Equal(p.whole(m), want) || s.InFlight != 1 {
+		e.Fatalf("the call came again as %+v, with %d in flight", m.Header, s.InFlight)
+	}
+	p.send(header(1), replyMsg(1))
+	e.must(await(e, resent).err)
+
+	if m = p.receive(); m.XID != old.XID {
+		e.Fatalf("got XID %#x, want %#x", m.XID, old.XID)
+	}
+	p.run(writeOf(m.Writes[0][0], testprog.Pattern(8192)))
+	p.send(&m.Header, replyMsg(m.XID, 8192))
+	if r := await(e, second); r.err != nil || !bytes.Equal(r.reply.Placed[0], testprog.Pattern(8192)) {
+		e.Fatalf("the wrong bytes, or %v", r.err)
+	}
+	e.eventually("the reconnect is counted", func() bool { return c.Stats().Reconnects == 1 })
+	if s := c.Stats(); s.Resends != 2 {
+		e.Errorf("%d calls were sent again", s.Resends)
+	}
+}
+
+func testServerDisappears(e *env) {
+	c, p, _ := e.rawServer(noReconnect)
+	p.exchange(c, 12)
+	var calls []<-chan result
+	for range 16 {
+		calls = append(calls, e.start(e.ctx, c, withSink(c)))
+	}
+	for range 12 {
+		p.receive()
+	}
+	p.qp.Close()
+	for i, ended := range calls {
+		err := await(e, ended).err
+		if e.wantError(err, xprt.ErrConnLost); errors.Is(err, xprt.ErrMayHaveRun) != (i < 12) {
+			e.Errorf("call %d: %v", i, err)
+		}
+	}
+	_, err := c.RoundTrip(e.ctx, null(c))
+	e.wantError(err, xprt.ErrConnLost)
+}
+
+func testReconnectGivesUp(e *env) {
+	c, p, l := e.rawServer(&xprt.Config{Reconnects: 3, MaxBackoff: 10 * time.Millisecond})
+	ended := e.start(e.ctx, c, null(c))
+	// A handshake alone does not reset the count.
+	for range 3 {
+		p.receive()
+		accepted := e.accept(l, usualPrivate)
+		p.qp.Close()
+		p = await(e, accepted)
+	}
+	p.receive()
+	p.qp.Close()
+	e.wantError(await(e, ended).err, xprt.ErrConnLost, xprt.ErrMayHaveRun)
+
+	ended = e.start(e.ctx, c, null(c))
+	for range 3 {
+		req, err := l.Accept(e.ctx)
+		e.must(err)
+		req.Reject()
+	}
+	err := await(e, ended).err
+	if e.wantError(err, xprt.ErrConnLost); errors.Is(err, xprt.ErrMayHaveRun) {
+		e.Errorf("a call that was never sent: %v", err)
+	}
+
+	accepted := e.accept(l, usualPrivate)
+	ended = e.start(e.ctx, c, null(c))
+	p = await(e, accepted)
+	m := p.receive()
+	p.send(&m.Header, replyMsg(m.XID))
+	e.must(await(e, ended).err)
+}
+
+func testServerRestarts(e *env) {
+	g := newGate()
+	first := &xprt.Server{Handler: g}
+	addr := e.serve(first)
+	c := e.dial(addr, &xprt.Config{Reconnects: xprt.ReconnectForever, MaxBackoff: 50 * time.Millisecond})
+	ended := e.start(e.ctx, c, gated(c))
+	await(e, g.entered)
+	first.Close()
+
+	l, err := xprt.Listen(e.ctx, e.provider, addr)
+	e.must(err)
+	second := &xprt.Server{Handler: &testprog.Handler{}}
+	served := make(chan error, 1)
+	go func() { served <- second.Serve(l) }()
+	e.must(await(e, ended).err)
+	e.call(c, testprog.Echo, 100000)
+	second.Close()
+	e.wantError(await(e, served), xprt.ErrServerClosed)
+}

@@ -70,7 +70,7 @@ func (e *env) fill(b []byte) []byte {
 	if e.random == nil {
 		e.random = rand.NewChaCha8([32]byte{})
 	}
-	e.random.Read(b)
+	_, _ = e.random.Read(b) // never fails
 	return b
 }
 

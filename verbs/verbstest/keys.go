@@ -43,6 +43,7 @@ func (t *trial) grant() verbs.Region {
 
 func keyCases() []testCase {
 	cases := []testCase{
+		{"Keys/MappedBeforeConnect", testMappedBeforeConnect},
 		{"Keys/InvalidateTwice", testInvalidateTwice},
 		{"Keys/RegisterTwice", testRegisterTwice},
 		{"Keys/InvalidateUnknown", testInvalidateUnknown},
@@ -156,6 +157,29 @@ func (x *end) invalidateRemote(peer *end, key uint32) {
 	if wc := peer.received(); wc.Flags&verbs.WithInv == 0 || wc.InvalidatedKey != key {
 		x.e.Fatalf("the Receive reports flags %#x and key %#x, want an invalidation of %#x", wc.Flags, wc.InvalidatedKey, key)
 	}
+}
+
+// testMappedBeforeConnect uses keys that could travel as private data: they
+// work from the start, with no REG_MR, until their MR is closed.
+func testMappedBeforeConnect(e *env) {
+	const access = verbs.RemoteRead | verbs.RemoteWrite
+	client := e.resolve(verbs.QPConfig{})
+	clientBuf := client.random(64)
+	atClient := client.mapWhole(client.allocMR(), clientBuf, access)
+	req, result := e.dial(e.ctx, client, usual)
+	server := e.open(req, verbs.QPConfig{})
+	t := &trial{env: e, from: client, to: server, op: verbs.OpRead, mr: server.allocMR(), memory: server.random(3 * regionSize), local: client.alloc(8)}
+	atServer := server.mapWhole(t.mr, t.buf(), access)
+	e.must(server.qp.Connect(e.ctx, usual))
+	e.must(await(e, "Connect", result))
+
+	sink := server.alloc(64)
+	server.do(rdma(verbs.OpRead, atClient, 0, sink))
+	e.equal("the server's Read", sink, clientBuf)
+	client.do(rdma(verbs.OpRead, atServer, 0, t.local))
+	e.equal("the client's Read", t.local, t.buf()[:8])
+	e.must(t.mr.Close())
+	t.refused(atServer, 0)
 }
 
 func testInvalidateTwice(e *env) {

@@ -57,6 +57,9 @@ func (mr *MR) Map(buf []byte, access verbs.Access) (verbs.Region, error) {
 	}
 	mr.key = mr.key&^0xff | (mr.key+1)&0xff
 	mr.state, mr.access, mr.addr, mr.size, mr.buf = mrMapped, access, addr, len(buf), buf
+	if mr.q.state == stateInit {
+		mr.state = mrValid // a fixed registration: no REG_MR can be posted yet
+	}
 	return verbs.Region{Key: mr.key, Addr: addr, Len: len(buf)}, nil
 }
 

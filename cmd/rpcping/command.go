@@ -13,7 +13,7 @@ type command struct {
 	name     string
 	summary  string   // one line for the list of commands
 	usage    []string // the forms of its arguments
-	about    string   // paragraphs for --help, wrapped at 80 columns
+	about    string   // paragraphs for --help; one with indented lines is not wrapped
 	examples []string // whole command lines
 	role     role
 
@@ -95,13 +95,15 @@ func (c *command) execute(ctx context.Context, e *env, args []string) error {
 		return run(ctx, e, operands)
 	}
 
-	stop, err := e.start(ctx)
-	if err != nil {
+	if err := e.start(ctx, operands); err != nil {
 		return err
 	}
 	err = run(ctx, e, operands)
-	if stopErr := stop(); stopErr != nil {
-		e.warnf("%v", stopErr)
+	if _, misused := errors.AsType[usageError](err); misused {
+		e.tracing.Abandon() // --trace may have taken another argument for its own
+	}
+	if closeErr := e.tracing.Close(); closeErr != nil {
+		e.warnf("%v", closeErr)
 		if err == nil {
 			return errReported
 		}

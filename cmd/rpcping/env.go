@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
+	"regexp"
 	"strings"
 	"time"
 
@@ -44,7 +46,7 @@ func (e *env) declareFlags(fs *flagSet, r role) {
 	common := newFlagSet()
 	e.timeout = defaultTimeout
 	if r >= listens {
-		name := common.choice("provider", "auto", []string{"auto", "roce", "iwarp", "ibv"}, "`NAME` of the provider: auto, roce, iwarp or ibv")
+		name := common.choice("provider", "auto", []string{"auto", "roce", "iwarp", "ibv"}, "the provider's `NAME`: auto, roce, iwarp or ibv")
 		credits := common.count("credits", 0, 1, 4096, "allow `N` calls in flight on a connection (default 128; a server's, 64)")
 		inline := common.size("inline-size", 0, rpcrdma.MinInline, rpcrdma.MaxInline, "the longest Send in `BYTES`, a multiple of 1k (default 4k)")
 		common.StringVar(&e.traceFile, "trace", "", "write every span to `FILE`, one JSON object a line")
@@ -68,13 +70,18 @@ func (e *env) declareFlags(fs *flagSet, r role) {
 	fs.adopt(common)
 }
 
-// start sets up the provider and the telemetry. stop flushes the telemetry.
-func (e *env) start(ctx context.Context) (stop func() error, err error) {
+// start sets up the provider and e.tracing, which the caller closes.
+func (e *env) start(ctx context.Context, args []string) (err error) {
+	for _, arg := range args {
+		if e.traceFile != "" && sameFile(arg, e.traceFile) {
+			return usagef("--trace would overwrite %s", arg)
+		}
+	}
 	if e.inlineSize%rpcrdma.MinInline != 0 {
-		return nil, usagef("--inline-size %d: it must be a multiple of %d", e.inlineSize, rpcrdma.MinInline)
+		return usagef("--inline-size %d: it must be a multiple of %d", e.inlineSize, rpcrdma.MinInline)
 	}
 	if e.provider, err = provider.New(e.providerName, &e.providerConfig); err != nil {
-		return nil, err
+		return err
 	}
 	e.tracing, err = telemetry.Start(ctx, telemetry.Config{
 		Service:   "rpcping",
@@ -83,7 +90,7 @@ func (e *env) start(ctx context.Context) (stop func() error, err error) {
 		Warn:      func(err error) { e.warnf("%v", err) },
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	e.telemetry = xprt.Telemetry{
 		TracerProvider: e.tracing.TracerProvider,
@@ -94,7 +101,13 @@ func (e *env) start(ctx context.Context) (stop func() error, err error) {
 	if e.verbose {
 		e.telemetry.Logger = slog.New(slog.NewTextHandler(e.stderr, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	}
-	return e.tracing.Close, nil
+	return nil
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return a == b || errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 // clientConfig returns a client's settings. It reconnects for ever, so give
@@ -114,30 +127,50 @@ func (e *env) dial(ctx context.Context, addr string, cfg *xprt.Config) (*xprt.Cl
 	if cfg == nil {
 		cfg = e.clientConfig()
 	}
-	dialCtx, cancel := context.WithTimeout(ctx, e.timeout)
+	ctx, cancel := context.WithTimeout(ctx, e.timeout)
 	defer cancel()
 	start := time.Now()
-	stop := e.stderr.showProgress(func() string {
+	defer e.stderr.showProgress(func() string {
 		return fmt.Sprintf("connecting to %s, %.0f s", addr, time.Since(start).Seconds())
-	})
-	c, err := xprt.Dial(dialCtx, e.provider, addr, cfg)
-	stop()
+	})()
+	c, info, err := connect(ctx, e.provider, addr, cfg)
 	if err != nil {
-		return nil, xprt.ConnInfo{}, dialError(addr, err)
+		return nil, info, dialError(addr, err)
 	}
-	if conns := c.Conns(); len(conns) > 0 {
-		return c, conns[0], nil
-	}
-	return c, xprt.ConnInfo{Verbs: verbs.Info{Provider: e.provider}}, nil // it is being replaced already
+	return c, info, nil
 }
 
-// dialError makes sure that a failed dial's error names the address.
-func dialError(addr string, err error) error {
-	if strings.Contains(err.Error(), addr) {
-		return err
+// connect is xprt.Dial, and a description of the first connection.
+func connect(ctx context.Context, p verbs.Provider, addr string, cfg *xprt.Config) (*xprt.Client, xprt.ConnInfo, error) {
+	c, err := xprt.Dial(ctx, p, addr, cfg)
+	if err != nil {
+		return nil, xprt.ConnInfo{}, expired(err, fmt.Sprintf("no answer within %v", cfg.ConnectTimeout))
 	}
-	return fmt.Errorf("cannot connect to %s: %w", addr, err)
+	conns := c.Conns()
+	if len(conns) == 0 {
+		return nil, xprt.ConnInfo{}, errors.Join(errors.New("the peer accepted the connection and hung up at once"), c.Close())
+	}
+	return c, conns[0], nil
 }
+
+// dialError words a failed dial so that it names the address, once.
+func dialError(addr string, err error) error {
+	return rewordedError{fmt.Sprintf("cannot connect to %s: %s", addr, dialReason(err.Error())), err}
+}
+
+// dialSteps matches what each layer puts in front of the reason for a failed dial.
+var dialSteps = regexp.MustCompile(`(?:xprt: )?(?:connecting to|connect to|dial|probe) \S+:\d+: `)
+
+func dialReason(text string) string { return dialSteps.ReplaceAllString(text, "") }
+
+// A rewordedError is an error in other words.
+type rewordedError struct {
+	text  string
+	cause error
+}
+
+func (e rewordedError) Error() string { return e.text }
+func (e rewordedError) Unwrap() error { return e.cause }
 
 // server returns a server with the common flags' settings.
 func (e *env) server(h xprt.Handler) *xprt.Server {
@@ -156,8 +189,11 @@ func (e *env) warnf(format string, a ...any) {
 	e.stderr.printf("%s %s\n", e.stderr.paint(red, "rpcping:"), oneLine(fmt.Sprintf(format, a...)))
 }
 
+var listenSteps = regexp.MustCompile(`xprt: listening on (\S+): (?:(\w+: )listen (?:on )?\S+: )?`)
+
 // oneLine makes an error's text safe to print, and drops the library's name from it.
 func oneLine(s string) string {
+	s = listenSteps.ReplaceAllString(s, "cannot listen on $1: $2")
 	return safe(strings.NewReplacer("\n", "; ", "xprt: ", "", "oncrpc: ", "").Replace(s))
 }
 
@@ -166,13 +202,19 @@ func describeProvider(info verbs.Info) string {
 	if info.Note == "" {
 		return info.Provider.Name()
 	}
-	return fmt.Sprintf("%s (%s)", info.Provider.Name(), oneLine(info.Note))
+	return fmt.Sprintf("%s (%s)", info.Provider.Name(), oneLine(dialReason(info.Note)))
 }
 
 // explain puts a call's timeout in a user's words.
 func (e *env) explain(err error) error {
+	return expired(err, fmt.Sprintf("no reply within %v (--timeout)", e.timeout))
+}
+
+// expired puts words in place of Go's for a deadline, if err has those.
+func expired(err error, words string) error {
 	if !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
-	return errors.New(strings.Replace(err.Error(), context.DeadlineExceeded.Error(), fmt.Sprintf("no reply within %v (--timeout)", e.timeout), 1))
+	r := strings.NewReplacer(context.DeadlineExceeded.Error(), words, "i/o timeout", words, " ("+xprt.ErrMayHaveRun.Error()+")", "")
+	return rewordedError{dialReason(r.Replace(err.Error())), err}
 }

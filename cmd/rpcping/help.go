@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"unicode/utf8"
 )
 
 // helpOrder lists the commands as a new user meets them.
@@ -23,8 +24,12 @@ func (c *command) printHelp(t *terminal, fs *flagSet) {
 	if c.name == defaultCommand {
 		t.printf("  rpcping COMMAND [ARGUMENTS]\n")
 	}
-	if c.about != "" {
-		t.printf("\n%s\n", strings.TrimSpace(c.about))
+	for paragraph := range strings.SplitSeq(strings.TrimSpace(c.about), "\n\n") {
+		if t.printf("\n"); strings.HasPrefix(paragraph, " ") || strings.Contains(paragraph, "\n ") { // a table
+			t.printf("%s\n", paragraph)
+		} else {
+			printWrapped(t, "", 0, helpWidth, paragraph)
+		}
 	}
 	if c.name == defaultCommand {
 		heading("Commands")
@@ -84,16 +89,25 @@ func describeFlag(f *flag.Flag) (form, text string) {
 
 // printEntry prints a term and, in a column beside it, its wrapped text.
 func printEntry(t *terminal, term string, width int, text string) {
-	line := fmt.Sprintf("  %-*s", width, term)
-	indent := strings.Repeat(" ", width+2)
-	for word := range strings.FieldsSeq(text) {
-		if len(line)+1+len(word) > helpWidth && len(line) > len(indent) {
-			t.printf("%s\n", line)
-			line = indent
-		}
-		line += " " + word
+	if len(term) > width {
+		t.printf("  %s\n", term)
+		term = ""
 	}
-	t.printf("%s\n", line)
+	printWrapped(t, fmt.Sprintf("  %-*s ", width, term), width+3, helpWidth, text)
+}
+
+// printWrapped prints head, which fills indent columns, and then text in the
+// columns from there up to width.
+func printWrapped(t *terminal, head string, indent, width int, text string) {
+	line := ""
+	for word := range strings.FieldsSeq(text) {
+		if line != "" && indent+utf8.RuneCountInString(line+word) > width {
+			t.printf("%s%s\n", head, line[:len(line)-1])
+			head, line = strings.Repeat(" ", indent), ""
+		}
+		line += word + " "
+	}
+	t.printf("%s%s\n", head, strings.TrimSuffix(line, " "))
 }
 
 // suggest returns "; did you mean X?" for the name that word is a slip of, or "".

@@ -9,10 +9,8 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
-	"sync"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/histogram"
 	"github.com/xprtrdma/xprtrdma/internal/nfs3"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
@@ -52,7 +50,7 @@ type transfer struct {
 }
 
 func setupNFS(fs *flagSet) runFunc {
-	mountPort := fs.count("mount-port", 0, 1, 65535, "the TCP `PORT` of MOUNT (default: ask rpcbind)")
+	mountPort := mountPortFlag(fs)
 	size := fs.size("size", 0, 1, 1<<20, "the most `BYTES` in a READ or WRITE (default: as the server prefers)")
 	depth := fs.count("depth", 0, 1, 256, "keep `N` calls in flight (default: 4 MiB of them, from 4 to 32)")
 	uid := fs.count("uid", 0, 0, math.MaxInt32, "call as user `N` (default: as this process)")
@@ -77,6 +75,10 @@ func setupNFS(fs *flagSet) runFunc {
 		}
 		return usagef("nfs takes put or get, not %q", args[0])
 	}
+}
+
+func mountPortFlag(fs *flagSet) *int {
+	return fs.count("mount-port", 0, 1, 65535, "the TCP `PORT` of MOUNT (default: ask rpcbind)")
 }
 
 // processCred is this process's identity, or nobody's where there are no IDs.
@@ -121,7 +123,7 @@ func (t *transfer) put(ctx context.Context, args []string) error {
 		t.name = filepath.Base(t.local)
 		t.remote = strings.TrimSuffix(t.remote, "/") + "/" + t.name
 	}
-	src, err := openSource(t.local)
+	src, err := openSource(ctx, t.local)
 	if err != nil {
 		return err
 	}
@@ -133,7 +135,14 @@ func (t *transfer) put(ctx context.Context, args []string) error {
 			return err
 		}
 		defer t.showProgress(src.size)()
-		return t.copy.Put(ctx, c, file, src)
+		switch err := t.copy.Put(ctx, c, file, src); {
+		case err == nil:
+			return nil
+		case ctx.Err() != nil:
+			return errors.New("interrupted; the file on the server is incomplete")
+		default:
+			return fmt.Errorf("%w; the file on the server is incomplete", err)
+		}
 	})
 }
 
@@ -184,8 +193,7 @@ func (t *transfer) run(ctx context.Context, from, to string, copyFile func(*nfs3
 		return err
 	}
 	t.mounter.Server, t.copy.Memory = info.Verbs.RemoteAddr.Addr(), info.Verbs.Provider
-	metered := &meteredClient{Client: client}
-	metered.result.latency = new(histogram.Histogram)
+	metered := meter(client)
 	m := &metered.result
 
 	mount, err := t.mount(ctx)
@@ -268,25 +276,4 @@ func (t *transfer) summarize(from, to string, m measurement, info xprt.ConnInfo,
 	}
 	t.printf("%s -> %s: %s in %s, %s/s%s, over %s\n", safe(from), safe(to), plural(m.bytes, "byte"), formatDuration(m.elapsed),
 		formatBytes(ratio(m.bytes, m.elapsed.Seconds())), notes, describeProvider(info.Verbs))
-}
-
-// A meteredClient counts and times the calls that go through it.
-type meteredClient struct {
-	*xprt.Client
-	mu     sync.Mutex
-	result measurement
-}
-
-func (c *meteredClient) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
-	start := time.Now()
-	reply, err := c.Client.RoundTrip(ctx, call)
-	took := time.Since(start)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.result.calls++; err != nil {
-		c.result.errors++
-	} else {
-		c.result.latency.Add(took)
-	}
-	return reply, err
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -32,9 +33,11 @@ type source struct {
 	*os.File
 	size int64 // 0 unless it is a regular file
 	perm fs.FileMode
+	pipe *io.PipeReader // for any other, whose reads may wait for ever
 }
 
-func openSource(name string) (*source, error) {
+// openSource opens a file whose reads end when ctx does.
+func openSource(ctx context.Context, name string) (*source, error) {
 	s := &source{File: os.Stdin, perm: 0o644}
 	var err error
 	if name != "-" {
@@ -52,16 +55,43 @@ func openSource(name string) (*source, error) {
 	}
 	if info.Mode().IsRegular() {
 		s.size, s.perm = info.Size(), info.Mode().Perm()|0o200 // some servers refuse even its creator a read-only file
+		return s, nil
 	}
+	r, w := io.Pipe()
+	s.pipe = r
+	stop := context.AfterFunc(ctx, func() { w.CloseWithError(ctx.Err()) })
+	go func() {
+		defer stop()
+		_, err := io.Copy(w, s.File)
+		w.CloseWithError(err)
+	}()
 	return s, nil
 }
 
-func (s *source) Read(p []byte) (int, error) {
-	n, err := s.File.Read(p)
+func (s *source) Read(p []byte) (n int, err error) {
+	if s.pipe != nil {
+		n, err = s.pipe.Read(p)
+	} else {
+		n, err = s.File.Read(p)
+	}
 	if err == io.EOF {
 		return n, err
 	}
 	return n, fileError("read", s.Name(), err)
+}
+
+func (s *source) Seek(offset int64, whence int) (int64, error) {
+	if s.pipe != nil {
+		return 0, errors.ErrUnsupported
+	}
+	return s.File.Seek(offset, whence)
+}
+
+func (s *source) Close() error {
+	if s.pipe != nil {
+		s.pipe.Close()
+	}
+	return s.File.Close()
 }
 
 // A destination is where get writes. A regular file is written under another

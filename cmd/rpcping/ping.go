@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/histogram"
@@ -25,7 +26,7 @@ HOST[:PORT], with IPv6 in brackets and port 20049 by default.`,
 		examples: []string{
 			"rpcping demo",
 			"rpcping nfs1 -c 5",
-			"rpcping [2001:db8::2]:20049 --provider roce --vers 4 -i 0.2",
+			"rpcping 2001:db8::2 --provider roce --vers 4 -i 0.2",
 			"rpcping nfs put big.bin nfs1:/export/big.bin --trace put.json",
 		},
 		role:  connects,
@@ -44,6 +45,11 @@ type pinger struct {
 	peer    string
 	result  measurement
 	lastErr error
+
+	// For the status line.
+	calls, failures atomic.Uint64
+	sent            atomic.Int64 // when the call in flight began, since epoch; 0 if there is none
+	epoch           time.Time
 }
 
 func setupPing(fs *flagSet) runFunc {
@@ -87,17 +93,22 @@ func (p *pinger) run(ctx context.Context, addr string) error {
 		return err
 	}
 	name := addr
-	if p.peer = info.Verbs.RemoteAddr.String(); !info.Verbs.RemoteAddr.IsValid() {
-		p.peer = addr
-	} else if p.peer != addr {
+	if p.peer = info.Verbs.RemoteAddr.String(); p.peer != addr {
 		name += " (" + p.peer + ")"
 	}
-	p.printf("RPCPING %s %s version %d over %s\n", name, programName(p.program), p.version, describeProvider(info.Verbs))
+	p.printf("RPCPING %s %s version %d over %s\n", name, programName(p.program), p.version, info.Verbs.Provider.Name())
+	if note := info.Verbs.Note; note != "" {
+		p.printf("%s\n", p.stdout.paint(dim, "("+oneLine(dialReason(note))+")"))
+	}
 
 	p.result.latency = new(histogram.Histogram)
-	before, start := mallocs(), time.Now()
+	before := mallocs()
+	p.epoch = time.Now()
+	stopProgress := p.stderr.showProgress(p.progress)
 	p.loop(ctx, c)
-	p.result.elapsed, p.result.mallocs = time.Since(start), mallocs()-before
+	p.result.elapsed, p.result.mallocs = time.Since(p.epoch), mallocs()-before
+	p.result.calls, p.result.errors = p.calls.Load(), p.failures.Load()
+	stopProgress()
 	_ = c.Close() // the calls have ended, so nothing is left to fail
 
 	p.summarize(addr, c.Stats())
@@ -116,8 +127,10 @@ func (p *pinger) loop(ctx context.Context, c *xprt.Client) {
 	defer pause.Stop()
 	for seq := 1; ; seq++ {
 		start := time.Now()
+		p.sent.Store(int64(max(start.Sub(p.epoch), 1)))
 		err := client.Call(ctx, 0, nil, nil)
 		took := time.Since(start)
+		p.sent.Store(0)
 		if err != nil && ctx.Err() != nil {
 			// Ctrl-C cannot be timed to miss a call, so one that it cuts off
 			// fails only if the server was silent for long or throughout.
@@ -142,7 +155,7 @@ func (p *pinger) loop(ctx context.Context, c *xprt.Client) {
 }
 
 func (p *pinger) record(seq int, took time.Duration, err error) {
-	p.result.calls++
+	p.calls.Add(1)
 	if err == nil {
 		p.result.latency.Add(took)
 		if !p.quiet && !p.json {
@@ -150,11 +163,22 @@ func (p *pinger) record(seq int, took time.Duration, err error) {
 		}
 		return
 	}
-	p.result.errors++
+	p.failures.Add(1)
 	if !p.quiet || p.lastErr == nil || p.lastErr.Error() != err.Error() {
 		p.warnf("%s: seq=%d: %v", p.peer, seq, p.explain(err))
 	}
 	p.lastErr = err
+}
+
+// progress says what the lines do not: that a reply is overdue, or under -q the count.
+func (p *pinger) progress() string {
+	if sent := time.Duration(p.sent.Load()); sent > 0 && time.Since(p.epoch)-sent > time.Second {
+		return fmt.Sprintf("seq=%d: no reply yet, %.0f s", p.calls.Load()+1, (time.Since(p.epoch) - sent).Seconds())
+	}
+	if p.quiet {
+		return fmt.Sprintf("%s, %d failed", plural(p.calls.Load(), "call"), p.failures.Load())
+	}
+	return ""
 }
 
 func (p *pinger) summarize(addr string, stats xprt.Stats) {

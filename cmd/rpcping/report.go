@@ -1,9 +1,11 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"runtime"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/histogram"
@@ -18,6 +20,31 @@ type measurement struct {
 	mallocs uint64 // the process's, once connected
 	elapsed time.Duration
 	latency *histogram.Histogram
+}
+
+// A meteredClient counts and times the calls that go through it.
+type meteredClient struct {
+	*xprt.Client
+	mu     sync.Mutex
+	result measurement
+}
+
+func meter(c *xprt.Client) *meteredClient {
+	return &meteredClient{Client: c, result: measurement{latency: new(histogram.Histogram)}}
+}
+
+func (c *meteredClient) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
+	start := time.Now()
+	reply, err := c.Client.RoundTrip(ctx, call)
+	took := time.Since(start)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.result.calls++; err != nil {
+		c.result.errors++
+	} else {
+		c.result.latency.Add(took)
+	}
+	return reply, err
 }
 
 // A report is the object that --json prints. A command adds fields by embedding it.

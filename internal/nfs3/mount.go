@@ -65,7 +65,7 @@ type Mounter struct {
 	Source netip.Addr      // optional
 	Cred   *oncrpc.AuthSys // nil for AUTH_NONE
 
-	// Port is the service's. If it is 0, Mount asks rpcbind and sets it.
+	// Port is the service's. If it is 0, the first call asks rpcbind and sets it.
 	Port uint16
 
 	// RpcbindPort is 111 by default.
@@ -93,31 +93,32 @@ type MountError struct {
 }
 
 func (e *MountError) Error() string {
-	const shown = 8
 	s := fmt.Sprintf("cannot mount %s: %s", e.Path, e.Status.describe("MNT3ERR_"))
 	switch {
 	case slices.Contains(e.Exports, e.Path) && e.Status == ErrAccess:
 		return s + "; it is exported, but not to this address, or only to a reserved port (which needs root, or the export option insecure)"
-	case len(e.Exports) > shown:
-		return fmt.Sprintf("%s; the server exports %s and %d more", s, strings.Join(e.Exports[:shown], ", "), len(e.Exports)-shown)
 	case len(e.Exports) > 0:
-		return s + "; the server exports " + strings.Join(e.Exports, ", ")
+		return s + "; the server exports " + ListSome(e.Exports)
 	}
 	return s
+}
+
+// ListSome lists the first few exports, and counts the rest.
+func ListSome(exports []string) string {
+	const shown = 8
+	if len(exports) > shown {
+		return fmt.Sprintf("%s and %d more", strings.Join(exports[:shown], ", "), len(exports)-shown)
+	}
+	return strings.Join(exports, ", ")
 }
 
 func (e *MountError) Unwrap() error { return e.Status }
 
 // Mount mounts dir, or if the server refuses that, the export that holds it.
 func (m *Mounter) Mount(ctx context.Context, dir string) (*Mount, error) {
-	if m.Port == 0 {
-		if err := m.findPort(ctx); err != nil {
-			return nil, fmt.Errorf("%w: rpcbind: %w", ErrNoMountPort, err)
-		}
-	}
-	conn, err := dialTCP(ctx, m.Source, netip.AddrPortFrom(m.Server, m.Port), true)
+	conn, err := m.dial(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("MOUNT: %w", err)
+		return nil, err
 	}
 	defer conn.Close()
 	rpc := m.client(conn)
@@ -128,7 +129,8 @@ func (m *Mounter) Mount(ctx context.Context, dir string) (*Mount, error) {
 	if !refused {
 		return mount, err
 	}
-	exports, holder := listExports(ctx, rpc), ""
+	exports, _ := listExports(ctx, rpc) // not every server tells
+	holder := ""
 	for _, export := range exports {
 		if strings.HasPrefix(dir+"/", strings.TrimSuffix(export, "/")+"/") && len(export) > len(holder) {
 			holder = export
@@ -144,6 +146,19 @@ func (m *Mounter) Mount(ctx context.Context, dir string) (*Mount, error) {
 	}
 	refusal.Exports = exports
 	return nil, refusal
+}
+
+func (m *Mounter) dial(ctx context.Context) (*tcpConn, error) {
+	if m.Port == 0 {
+		if err := m.findPort(ctx); err != nil {
+			return nil, fmt.Errorf("%w: rpcbind: %w", ErrNoMountPort, err)
+		}
+	}
+	conn, err := dialTCP(ctx, m.Source, netip.AddrPortFrom(m.Server, m.Port), true)
+	if err != nil {
+		return nil, fmt.Errorf("MOUNT: %w", err)
+	}
+	return conn, nil
 }
 
 func (m *Mounter) client(conn *tcpConn) *oncrpc.Client {
@@ -168,18 +183,28 @@ func (m *Mounter) mnt(ctx context.Context, rpc *oncrpc.Client, dir string) (*Mou
 	return mount, nil
 }
 
-func listExports(ctx context.Context, rpc *oncrpc.Client) (dirs []string) {
+// Exports lists the directories that the server exports.
+func (m *Mounter) Exports(ctx context.Context) ([]string, error) {
+	conn, err := m.dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	return listExports(ctx, m.client(conn))
+}
+
+func listExports(ctx context.Context, rpc *oncrpc.Client) (dirs []string, err error) {
 	var list ExportList
-	_ = rpc.Call(ctx, ProcExport, nil, &list) // not every server has it
+	err = rpc.Call(ctx, ProcExport, nil, &list)
 	for e := list.First; e != nil; e = e.Next {
 		dirs = append(dirs, e.Dir)
 	}
-	return dirs
+	return dirs, err
 }
 
 // Unmount takes the mount off the server's list, which is only advisory.
 func (m *Mounter) Unmount(ctx context.Context, mount *Mount) error {
-	conn, err := dialTCP(ctx, m.Source, netip.AddrPortFrom(m.Server, m.Port), true)
+	conn, err := m.dial(ctx)
 	if err != nil {
 		return err
 	}

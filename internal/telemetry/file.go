@@ -23,14 +23,24 @@ type traceFile struct {
 	buf   []byte
 	timer *time.Timer
 	err   error
+
+	// The file's old contents stay until the first flush.
+	created, stale, abandoned bool
 }
 
 func createTraceFile(name string, warn func(error)) (*traceFile, error) {
-	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o666)
+	old, statErr := os.Stat(name)
+	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o666)
 	if err != nil {
 		return nil, fmt.Errorf("cannot write the trace: %w", err)
 	}
-	return &traceFile{f: f, warn: warn}, nil
+	return &traceFile{f: f, warn: warn, created: statErr != nil, stale: statErr != nil || old.Mode().IsRegular()}, nil
+}
+
+func (t *traceFile) abandon() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.abandoned = t.stale && len(t.buf) == 0
 }
 
 // Write takes one line. It never fails, so that a full disk is reported once.
@@ -61,6 +71,9 @@ func (t *traceFile) flushOrWarn() {
 }
 
 func (t *traceFile) flush() error {
+	if t.stale {
+		t.stale, t.err = false, t.f.Truncate(0)
+	}
 	if t.err == nil && len(t.buf) > 0 {
 		_, t.err = t.f.Write(t.buf)
 	}
@@ -73,6 +86,12 @@ func (t *traceFile) Close() error {
 	defer t.mu.Unlock()
 	if t.timer != nil {
 		t.timer.Stop()
+	}
+	if t.abandoned {
+		if err := t.f.Close(); err != nil || !t.created {
+			return err
+		}
+		return os.Remove(t.f.Name())
 	}
 	if err := cmp.Or(t.flush(), t.f.Close()); err != nil {
 		return fmt.Errorf("the trace is incomplete: %w", err)

@@ -92,6 +92,7 @@ func Start(ctx context.Context, cfg Config) (*Telemetry, error) {
 		err = t.startMetrics(ctx, metrics)
 	}
 	if err != nil {
+		t.Abandon()
 		return nil, errors.Join(err, t.Close())
 	}
 	return t, nil
@@ -149,6 +150,14 @@ func (t *Telemetry) startMetrics(ctx context.Context, p protocol) error {
 	t.meter = sdkmetric.NewMeterProvider(sdkmetric.WithResource(t.resource), sdkmetric.WithReader(sdkmetric.NewPeriodicReader(exporter)))
 	t.MeterProvider = t.meter
 	return nil
+}
+
+// Abandon makes Close leave the trace file as Start found it, if no span has
+// been written.
+func (t *Telemetry) Abandon() {
+	if t.file != nil {
+		t.file.abandon()
+	}
 }
 
 // Close exports what is left. Its error says that the trace file is not whole;

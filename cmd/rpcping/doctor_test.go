@@ -1,0 +1,114 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"testing/fstest"
+
+	"github.com/xprtrdma/xprtrdma/internal/nfs3/nfs3test"
+	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+func wantFinding(t *testing.T, findings []finding, check string, v verdict, part string) {
+	t.Helper()
+	if !slices.ContainsFunc(findings, func(f finding) bool {
+		return f.Check == check && f.Verdict == v && strings.Contains(f.Text+"|"+f.Cure, part)
+	}) {
+		t.Errorf("no finding %s %s with %q in %+v", v, check, part, findings)
+	}
+}
+
+func doctorFindings(t *testing.T, res outcome) []finding {
+	t.Helper()
+	var r struct{ Findings []finding }
+	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil {
+		t.Fatalf("%+v: %v", res, err)
+	}
+	return r.Findings
+}
+
+func TestDoctorHost(t *testing.T) {
+	const rxe = "sys/class/infiniband/rxe0"
+	socket := func(addr ...byte) string {
+		return fmt.Sprintf("  sl  local_address\n 7: %08X:12B7 00000000:0000 07\n", binary.NativeEndian.Uint32(addr))
+	}
+	for _, tc := range []struct {
+		files   map[string]string
+		devices []ibv.Device
+		check   string
+		verdict verdict
+		part    string
+	}{
+		{nil, nil, "devices", neutral, "no RDMA device"},
+		{map[string]string{rxe: ""}, nil, "devices", doubt, "-tags ibv"},
+		{nil, []ibv.Device{{Name: "mlx5_0", Link: "RoCE", Active: true}}, "device", good, "mlx5_0: RoCE"},
+		{nil, []ibv.Device{{Name: "mlx5_0"}}, "device", doubt, "no port is up"},
+		{nil, []ibv.Device{{Name: "mlx5_0", Err: errors.New("no access")}}, "device", doubt, "no access"},
+		{nil, nil, "memlock", neutral, "cannot be read"},
+		{map[string]string{"proc/self/limits": "Max locked memory  unlimited  unlimited  bytes\n"}, nil, "memlock", good, "unlimited"},
+		{map[string]string{rxe: "", "proc/self/limits": "Max locked memory  65536  65536  bytes\n"}, nil, "memlock", doubt, "ulimit -l"},
+		{map[string]string{rxe: "", "proc/self/limits": "Max locked memory  65536\n", "proc/self/status": "CapEff:\t0000000000004000\n"}, nil, "memlock", good, "CAP_IPC_LOCK"},
+		{map[string]string{"proc/sys/net/core/rmem_max": "212992\n", "proc/sys/net/core/wmem_max": "4194304\n"}, nil, "socket buffers", doubt, "|sysctl -w net.core.rmem_max=4194304"},
+		{map[string]string{"proc/net/udp": " 7: 00000000:0035 0100007F:12B7 07\n"}, nil, "UDP 4791", good, "free"},
+		{map[string]string{"proc/net/udp": socket(192, 0, 2, 1)}, nil, "UDP 4791", doubt, "in use on 192.0.2.1,"},
+		{map[string]string{"proc/net/udp": socket(0, 0, 0, 0)}, nil, "UDP 4791", doubt, "every address"},
+		{map[string]string{"proc/net/udp": socket(0, 0, 0, 0), rxe: ""}, nil, "UDP 4791", doubt, "rxe has it"},
+	} {
+		root := fstest.MapFS{}
+		for name, text := range tc.files {
+			root[name] = &fstest.MapFile{Data: []byte(text)}
+		}
+		h := host{root: root, linux: true, devices: tc.devices}
+		if tc.devices == nil {
+			h.devicesErr = errors.ErrUnsupported
+		}
+		wantFinding(t, h.examine(), tc.check, tc.verdict, tc.part)
+	}
+	rpcping(t, "doctor").want(t, exitOK, "This host\n", "iwarp")
+}
+
+func TestDoctorTestServer(t *testing.T) {
+	addr, _ := startServe(t, "--provider", "iwarp", "--credits", "2", "--inline-size", "2k")
+	res := rpcping(t, "doctor", addr, "--provider", "iwarp", "--json", "--timeout", "1m")
+	res.want(t, exitOK, `"provider":"iwarp"`)
+	findings := doctorFindings(t, res)
+	wantFinding(t, findings, "thresholds", doubt, "2048 bytes inline to it, 2048 from it")
+	wantFinding(t, findings, "credits", doubt, "2 calls")
+	wantFinding(t, findings, "programs", good, "test program")
+	wantFinding(t, findings, "packets out", good, "16 KiB")
+	wantFinding(t, findings, "packets in", good, "pass")
+	wantFinding(t, findings, "invalidation", good, "remote")
+}
+
+func TestDoctorNFSServer(t *testing.T) {
+	_, doctor := startNFS(t.Context(), t, nfs3test.Faults{})
+	res := doctor("doctor @ --timeout 1m")
+	res.want(t, exitOK, "NFS versions    3\n", `exports /export, /private\x1b[2J`, "info packets in      not tested")
+}
+
+func TestDoctorUnreachable(t *testing.T) {
+	addr := closedAddr(t)
+	res := rpcping(t, "doctor", addr, "--provider", "iwarp", "--json")
+	res.want(t, exitFailed, addr, "connection refused")
+	wantFinding(t, doctorFindings(t, res), "iwarp", bad, "portlist")
+}
+
+func TestDoctorLargeReplyIsLost(t *testing.T) {
+	s := new(xprt.Server)
+	addr := serveAltered(t, s, func(ctx context.Context, resp *xprt.Response) {
+		if len(resp.Payloads) > 0 && len(resp.Payloads[0].Data) == probeSize {
+			s.Conns()[0].Close()
+			<-ctx.Done()
+		}
+	})
+	res := rpcping(t, "doctor", addr, "--provider", "iwarp", "--json", "--timeout", "1m")
+	res.want(t, exitFailed, "packets in")
+	wantFinding(t, doctorFindings(t, res), "packets in", bad, "MTU")
+}

@@ -1,0 +1,116 @@
+//go:build ibv && cgo && linux
+
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/verbs"
+)
+
+func wantError(t *testing.T, err, target error, words ...string) {
+	t.Helper()
+	if err == nil || target != nil && !errors.Is(err, target) {
+		t.Fatalf("got error %v, want one that matches %v", err, target)
+	}
+	for _, w := range words {
+		if !strings.Contains(err.Error(), w) {
+			t.Errorf("%q does not say %q", err, w)
+		}
+	}
+}
+
+func TestCheckHost(t *testing.T) {
+	root := t.TempDir()
+	for _, step := range []struct{ cure, file string }{
+		{"load the card's driver", "sys/class/infiniband/mlx5_0"},
+		{"modprobe ib_uverbs", "dev/infiniband/uverbs3"},
+		{"modprobe rdma_ucm", "dev/infiniband/rdma_cm"},
+	} {
+		wantError(t, checkHost(root), ErrNoDevice, step.cure)
+		path := filepath.Join(root, step.file)
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, nil, 0o600)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := checkHost(root); err != nil {
+		t.Error(err)
+	}
+}
+
+// No device has or reaches a loopback address, whether or not the host has one.
+func TestNoDevice(t *testing.T) {
+	p := New(nil)
+	_, err := p.Resolve(t.Context(), "127.0.0.1:20049", verbs.QPConfig{})
+	wantError(t, err, ErrNoDevice)
+	_, err = p.Listen(t.Context(), "127.0.0.1:0")
+	wantError(t, err, ErrNoDevice)
+	_, err = p.OpenDatagram(t.Context(), netip.MustParseAddr("127.0.0.1"), 1, verbs.QPConfig{})
+	wantError(t, err, ErrNoDevice)
+}
+
+func TestBadConfig(t *testing.T) {
+	for field, cfg := range map[string]*Config{
+		"Registration":      {Registration: 9},
+		"ACKTimeout":        {ACKTimeout: -1},
+		"CompletionVectors": {CompletionVectors: []int{-1}},
+	} {
+		_, err := New(cfg).Listen(t.Context(), "127.0.0.1:0")
+		wantError(t, err, nil, "Config."+field)
+	}
+}
+
+func TestACKExponent(t *testing.T) {
+	for timeout, want := range map[time.Duration]uint8{
+		1: 1, ackTimeoutUnit << 14: 14, ackTimeoutUnit<<14 + 1: 15, ackTimeoutUnit << maxACKExponent: 31,
+	} {
+		if got := ackExponent(timeout); got != want {
+			t.Errorf("%v: got %d, want %d", timeout, got, want)
+		}
+	}
+}
+
+func TestUseWindows(t *testing.T) {
+	const type2B = 1 << 24
+	card := func(vendor, flags uint32) (t traits) {
+		t.name, t.rxe = fmt.Sprintf("%#x", vendor), vendor == vendorRXE
+		setUint32(&t.attr.vendor_id, vendor)
+		setUint32(&t.attr.device_cap_flags, flags)
+		return t
+	}
+	for _, c := range []struct {
+		traits
+		mode Registration
+		want bool
+	}{
+		{card(vendorMellanox, type2B), Automatic, true},
+		{card(vendorMellanox, type2B), NoWindows, false},
+		{card(vendorMellanox, 0), Automatic, false},
+		{card(0x8086, type2B), Automatic, false},
+		{card(vendorRXE, type2B), Automatic, false},
+		{card(vendorRXE, type2B), UnsafeWindows, true},
+		{card(vendorSIW, 0), UnsafeWindows, false},
+	} {
+		got, note := c.useWindows(c.mode)
+		if got != c.want || (note == "") != (got || c.mode == NoWindows) {
+			t.Errorf("vendor %s in mode %d: windows %v with note %q, want %v", c.name, c.mode, got, note, c.want)
+		}
+	}
+}
+
+// setUint32 sets a field of a C type, which a test cannot name.
+func setUint32[T ~uint32](field *T, value uint32) { *field = T(value) }
+
+func TestRejection(t *testing.T) {
+	wantError(t, rejection(&traits{}, rejInvalidServiceID), verbs.ErrRefused)
+	wantError(t, rejection(&traits{}, 3), verbs.ErrRejected, "reason 3")
+	wantError(t, rejection(&traits{iwarp: true}, -int(syscall.ECONNRESET)), verbs.ErrRefused)
+}

@@ -118,6 +118,7 @@ func (s *socket) tryRead(epoll uintptr) bool {
 				s.err = os.NewSyscallError("epoll_ctl", err)
 				return true
 			}
+			continue // arming need not announce a packet that came just before it
 		}
 		if s.slept {
 			return false

@@ -1,0 +1,34 @@
+package packetio
+
+import (
+	"testing"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/loopback"
+)
+
+// A packet may come after the last try of a poll and before the sleep.
+func TestReadMissesNoPacket(t *testing.T) {
+	addr := loopback.Addr()
+	s, err := Host{}.Open(addr, 1<<16)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer s.Close()
+	defer time.AfterFunc(time.Minute, func() { s.Close() }).Stop()
+	b := &Batch{Buffers: [][]byte{[]byte("ping")}, Messages: []Message{{To: addr, End: 1, Bytes: 4, Segment: 4}}}
+	for round := range 300 {
+		polls := round % 3
+		got, err := s.Read(func() bool {
+			if polls--; polls == -1 {
+				if _, err := s.Write(b); err != nil {
+					t.Error(err)
+				}
+			}
+			return polls >= 0
+		})
+		if err != nil || len(got) != 1 || string(got[0].Data) != "ping" {
+			t.Fatalf("round %d: %+v, %v", round, got, err)
+		}
+	}
+}

@@ -33,7 +33,7 @@ type Client struct {
 	counters trace.Counters
 	conns    []*clientConn
 	turn     int // the connection to try first
-	calls    map[uint32]*rpc
+	calls    callTable
 	waiting  rpcQueue // for a credit
 	free     *rpc
 	lastSeq  uint64
@@ -60,7 +60,7 @@ func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Cli
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{provider: p, addr: withPort(addr), cfg: settings, calls: make(map[uint32]*rpc)}
+	c := &Client{provider: p, addr: withPort(addr), cfg: settings}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.sleepers.New = newSleeper
 	c.lastXID.Store(rand.Uint32())
@@ -119,7 +119,7 @@ func (c *Client) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
 		case <-cancelled:
 			cause := contextError(ctx)
 			c.mu.Lock()
-			if r := c.calls[word(call.Msg)]; r != nil && r.sleeper == s {
+			if r := c.calls.get(word(call.Msg)); r != nil && r.sleeper == s {
 				c.abort(r, cause)
 			}
 			c.unlock()
@@ -174,7 +174,7 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 	if err != nil {
 		record.End(err)
 	}
-	c.flush(s != nil && len(c.calls) > 1)
+	c.flush(s != nil && c.calls.len > 1)
 	return err
 }
 
@@ -185,7 +185,7 @@ func (c *Client) admit(xid uint32, deadline time.Time) (*rpc, error) {
 		return nil, errClientClosed
 	case len(c.conns) == 0 && c.cfg.Reconnects == ReconnectNever:
 		return nil, c.connLost(c.lastFailure)
-	case c.calls[xid] != nil:
+	case c.calls.get(xid) != nil:
 		return nil, fmt.Errorf("xprt: %w: %#x", ErrXIDInUse, xid)
 	case !deadline.IsZero() && !c.wakeBy(deadline):
 		return nil, context.DeadlineExceeded
@@ -197,7 +197,7 @@ func (c *Client) admit(xid uint32, deadline time.Time) (*rpc, error) {
 	c.free, r.next = r.next, nil
 	c.lastSeq++
 	r.xid, r.seq, r.due = xid, c.lastSeq, deadline
-	c.calls[xid] = r
+	c.calls.add(r)
 	return r, nil
 }
 

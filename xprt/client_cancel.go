@@ -143,7 +143,7 @@ func (c *Client) onTimer() {
 	defer c.unlock()
 	now := time.Now()
 	var next time.Time
-	for _, r := range c.calls {
+	for r := range c.calls.all {
 		if !r.due.IsZero() && !r.due.After(now) {
 			c.expire(r)
 		}

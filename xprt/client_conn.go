@@ -203,7 +203,7 @@ func (cc *clientConn) received(wr *verbs.RecvWR, wc *verbs.WC) {
 	c.mu.Lock()
 	var r *rpc
 	if !isCall && (err == nil || !errors.Is(err, rpcrdma.ErrShort) && h.Proc != rpcrdma.ProcDone) {
-		r = c.calls[h.XID]
+		r = c.calls.get(h.XID)
 	}
 	switch {
 	case r != nil && r.conn == cc && !r.answered:

@@ -32,7 +32,7 @@ func (c *Client) recoverCalls(cc *clientConn, cause error) {
 	}
 
 	var again []*rpc
-	for _, r := range c.calls {
+	for r := range c.calls.all {
 		switch {
 		case r.conn != cc:
 		case r.state == abandoned:

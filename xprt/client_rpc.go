@@ -27,7 +27,8 @@ const (
 // An rpc is the client's state for one call. It is guarded by Client.mu.
 type rpc struct {
 	client     *Client
-	prev, next *rpc
+	prev, next *rpc // in the waiting queue, or the free list
+	chain      *rpc // in the table
 	xid        uint32
 	seq        uint64 // the order of arrival
 	state      rpcState
@@ -156,7 +157,7 @@ func (r *rpc) freeBuffers() {
 // discard frees a call's XID, credit and MRs.
 func (c *Client) discard(r *rpc) {
 	r.leaveConn()
-	delete(c.calls, r.xid)
+	c.calls.remove(r)
 	r.call, r.done, r.sleeper, r.record = nil, nil, nil, nil
 	r.state, r.sends, r.answered, r.cause = queued, 0, false, nil
 	r.next, c.free = c.free, r
@@ -175,35 +176,4 @@ func (r *rpc) leaveConn() {
 	}
 	cc.inFlight--
 	r.conn = nil
-}
-
-// An rpcQueue is a list of calls, linked through them.
-type rpcQueue struct{ head, tail *rpc }
-
-func (q *rpcQueue) pushBack(r *rpc) { q.link(q.tail, r, nil) }
-
-func (q *rpcQueue) pushFront(r *rpc) { q.link(nil, r, q.head) }
-
-func (q *rpcQueue) link(prev, r, next *rpc) {
-	q.join(prev, r)
-	q.join(r, next)
-}
-
-func (q *rpcQueue) remove(r *rpc) {
-	q.join(r.prev, r.next)
-	r.prev, r.next = nil, nil
-}
-
-// join makes b follow a. A nil stands for the list's end.
-func (q *rpcQueue) join(a, b *rpc) {
-	if a == nil {
-		q.head = b
-	} else {
-		a.next = b
-	}
-	if b == nil {
-		q.tail = a
-	} else {
-		b.prev = a
-	}
 }

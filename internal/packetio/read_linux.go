@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"os"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -42,8 +43,13 @@ type reader struct {
 	names     [slots][unix.SizeofSockaddrInet6]byte
 	options   [slots]option
 	datagrams [slots]Datagram
-	staging   []byte
+	staging   *staging
 }
+
+type staging [slots * slotSize]byte
+
+// stagings saves a client that keeps reconnecting from clearing a new one each time.
+var stagings = sync.Pool{New: func() any { return new(staging) }}
 
 func (s *socket) startReader() error {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
@@ -63,7 +69,7 @@ func (s *socket) startReader() error {
 		return err
 	}
 	s.try, s.want = s.tryRead, slots
-	s.staging = make([]byte, slots*slotSize)
+	s.staging = stagings.Get().(*staging)
 	for i := range s.headers {
 		s.iovecs[i].Base = &s.staging[i*slotSize]
 		s.iovecs[i].SetLen(slotSize)
@@ -83,7 +89,11 @@ func (h *mmsghdr) rearm() {
 
 func (s *socket) Read(again func() bool) ([]Datagram, error) {
 	s.again, s.slept, s.got = again, false, 0
-	if err := s.conn.Read(s.try); err != nil {
+	if err := s.conn.Read(s.try); err != nil { // closed, and the caller is done with the last datagrams
+		if s.staging != nil {
+			stagings.Put(s.staging)
+			s.staging = nil
+		}
 		return nil, err
 	}
 	return s.datagrams[:s.got], s.err

@@ -75,7 +75,9 @@ func (q *qp) register(b []byte, access C.uint) (r *registration, err error) {
 		if retried || !outOfMemlock(err) {
 			return r, err
 		}
-		q.sweep()
+		if q.sweep(); q.err != nil {
+			return nil, q.err
+		}
 	}
 }
 

@@ -27,7 +27,7 @@ type manager struct {
 	channel    *C.struct_rdma_event_channel
 	events     *eventFile
 	users      int // IDs, including those being destroyed
-	destroying int
+	destroying int // IDs that are out of ids, and may still use their device
 	ids        map[*C.struct_rdma_cm_id]*cmID
 	devices    map[*C.struct_ibv_context]*device
 	watches    map[*C.struct_ibv_context]*removalWatch
@@ -195,6 +195,10 @@ func (id *cmID) handle(e cmEvent) error {
 		if id.dev == nil {
 			return removedError("the device")
 		}
+		if w := cm.watches[id.dev.context]; w != nil {
+			w.announced = true
+			w.timer.Reset(removalInterval / 10)
+		}
 		return removedError(id.dev.name)
 	}
 	return nil
@@ -334,8 +338,7 @@ func (id *cmID) destroy() {
 	cm.mu.Lock()
 	delete(cm.ids, id.c)
 	// librdmacm may close the context with its last ID, so this must stop first.
-	d := id.dev
-	if d != nil {
+	if d := id.dev; d != nil {
 		if d.ids--; d.ids == 0 {
 			delete(cm.devices, d.context)
 			d.events.close()

@@ -6,7 +6,6 @@ package ibv
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -72,7 +71,7 @@ func (p *Provider) openDatagram(ctx context.Context, local netip.Addr, qkey uint
 		return nil, err
 	}
 	q.mu.Lock()
-	err = cmp.Or(q.err, q.enableDatagrams())
+	err = q.enableDatagrams()
 	q.mu.Unlock()
 	if err != nil {
 		q.Close()

@@ -213,6 +213,26 @@ func TestReadOnlyMemory(t *testing.T) {
 	})
 }
 
+// Once a later request has completed, an earlier one's buffer may change. siw
+// alone would still be sending from it.
+func TestBufferIsFreeAfterLaterCompletion(t *testing.T) {
+	d, p := findTarget(t), New(nil)
+	source, target := alloc(t, p, maxCopy/2), make([]byte, maxCopy/2)
+	client, server := connect(t, p, d.anyPort(), d.host)
+	r := server.expose(target, verbs.RemoteWrite)
+	for range 20 {
+		want := bytes.Clone(randomize(source))
+		server.receive(nil)
+		wr := rdma(verbs.OpWrite, r, source)
+		wr.Next = &verbs.SendWR{Flags: verbs.Signaled, Done: func(*verbs.WC) { clear(source); client.wcs <- verbs.WC{} }}
+		client.post(wr)
+		client.wait()
+		if server.wait(); !bytes.Equal(target, want) {
+			t.Fatal("the Write carried bytes from after its completion")
+		}
+	}
+}
+
 // On an iWARP card the sink of a Read is open to the peer only until it completes.
 func TestKeyedSink(t *testing.T) {
 	d, p := findTarget(t), New(nil)

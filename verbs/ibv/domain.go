@@ -32,8 +32,8 @@ type domain struct {
 	pd     *C.struct_ibv_pd
 	access C.uint   // of arenas
 	cache  sync.Map // *arena to *registration; written under cacheMu
-	shared bool
-	users  int // guarded by the device's mu
+	shared bool     // queue pairs that use windows have it in common
+	users  int      // guarded by the device's mu
 }
 
 // A registration is a range of memory that a device may use. It is either an

@@ -75,9 +75,22 @@ func (q *qp) flush(yield bool) {
 	}
 	s.pushing = false
 	q.changed.Broadcast()
-	if w := s.at(s.head); s.head < s.pushed && w.emulated && q.hasSucceeded(w) && w.ticket <= q.trash.gone {
-		q.wake() // no completion of the device will do that
+	if q.emulatedDue() {
+		q.wake()
 	}
+}
+
+// emulatedDue reports whether a completion is due that the device will not announce.
+func (q *qp) emulatedDue() bool {
+	for n := q.sq.head; n < q.sq.pushed; n++ {
+		switch w := q.sq.at(n); {
+		case !w.emulated, w.signaled, w.ticket > q.trash.gone:
+			return false
+		case w.flags&verbs.Signaled != 0:
+			return true
+		}
+	}
+	return false
 }
 
 // pushBatch posts as many requests as one call takes, and reports whether the
@@ -236,8 +249,10 @@ func (q *qp) add(w *sendWQE) {
 	if isRead(w.op) {
 		s.reads++
 	}
-	// On siw a later completion does not imply that of a Read.
-	if w.flags&verbs.Signaled != 0 || isRead(w.op) || w.length >= signalSize || w.to != nil {
+	// On siw a later completion implies neither that a Read is done, nor that
+	// TCP has let go of the pages of an unsignalled request, which it borrows.
+	borrowed := q.dev.siw && w.length >= pageSize
+	if w.flags&verbs.Signaled != 0 || isRead(w.op) || borrowed || w.length >= signalSize || w.to != nil {
 		q.signal(w)
 	}
 }

@@ -37,8 +37,8 @@ type recvQueue struct {
 	ring               []recvWQE
 	head, pushed, tail uint64
 	batch              *[batchSize]C.struct_xr_recv
-	waiting            int // in batch
-	failed             bool
+	waiting            int  // in batch
+	failed             bool // the device has reported an error
 }
 
 func (r *recvQueue) init(depth int) {

@@ -31,6 +31,7 @@ type removalWatch struct {
 	entry          os.FileInfo
 	node           unix.Stat_t
 	cmdFD, asyncFD int
+	announced      bool // the connection manager has told of the removal
 	timer          *time.Timer
 }
 
@@ -69,7 +70,7 @@ func (w *removalWatch) check() {
 	case cm.watches[w.context] != w:
 	case !w.isOpen():
 		delete(cm.watches, w.context)
-	case !gone:
+	case !gone && !w.announced:
 		w.timer.Reset(removalInterval)
 	case cm.devices[w.context] != nil || cm.destroying > 0:
 		go cm.endAll(w.context, removedError(w.name))

@@ -66,7 +66,7 @@ func (q *qp) sweep() {
 	}
 	if q.err == nil {
 		t.gone = added
-		if q.sq.head < q.sq.pushed && q.sq.at(q.sq.head).ticket != 0 {
+		if q.sq.head < q.sq.pushed && q.sq.at(q.sq.head).ticket != 0 || q.emulatedDue() {
 			q.wake()
 		}
 	}

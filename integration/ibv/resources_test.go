@@ -1,0 +1,207 @@
+//go:build lab
+
+package ibv_test
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/xprtrdma/xprtrdma/integration/lab"
+	"github.com/xprtrdma/xprtrdma/internal/load"
+	"github.com/xprtrdma/xprtrdma/internal/testprog"
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/xprt"
+)
+
+// inGuests runs test inside each guest, in a process of its own.
+func inGuests(t *testing.T, test func(*testing.T, *lab.Guest)) {
+	if lab.Inside() {
+		lab.Each(t, test)
+		return
+	}
+	binary, name := lab.BuildIBVTest(t, "integration/ibv", "lab"), t.Name()
+	lab.Each(t, func(t *testing.T, g *lab.Guest) { t.Log(g.RunTests(t, binary, "^"+name+"$")) })
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// serve serves the test program. stopped gets the error of Serve.
+func serve(t *testing.T, p verbs.Provider, host string) (s *xprt.Server, addr string, stopped <-chan error) {
+	t.Helper()
+	l, err := xprt.Listen(t.Context(), p, net.JoinHostPort(host, "0"))
+	must(t, err)
+	s = &xprt.Server{Handler: &testprog.Handler{}, Credits: 8}
+	result := make(chan error, 1)
+	go func() { result <- s.Serve(l) }()
+	t.Cleanup(func() { s.Close() })
+	return s, l.Info().LocalAddr.String(), result
+}
+
+// echo makes calls with a Read and a Write chunk on a new connection.
+func echo(ctx context.Context, p verbs.Provider, addr string, cfg load.Config) error {
+	c, err := xprt.Dial(ctx, p, addr, &xprt.Config{Credits: 8, Reconnects: xprt.ReconnectNever})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	cfg.Procedure, cfg.Size, cfg.Verify = testprog.Echo, 5000, true
+	_, err = load.Run(ctx, c, cfg)
+	return err
+}
+
+// eventually waits for what the kernel does in the background.
+func eventually(t *testing.T, get func() string, want string) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(100 * time.Millisecond) {
+		if got := get(); got == want {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatalf("got %q, want %q", got, want)
+		}
+	}
+}
+
+func descriptors(t *testing.T) int {
+	list, err := os.ReadDir("/proc/self/fd")
+	must(t, err)
+	return len(list)
+}
+
+func TestThousandConnections(t *testing.T) {
+	inGuests(t, func(t *testing.T, g *lab.Guest) {
+		defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+		// On rxe, half of them use windows.
+		providers := []verbs.Provider{ibv.New(nil), ibv.New(&ibv.Config{Registration: ibv.UnsafeWindows})}
+		run := func(each int) {
+			s, addr, _ := serve(t, providers[0], g.Addr)
+			defer s.Close()
+			var group sync.WaitGroup
+			for i := range 4 {
+				group.Go(func() {
+					for range each {
+						if err := echo(t.Context(), providers[i%2], addr, load.Config{Count: 1}); err != nil {
+							t.Error(err)
+							return
+						}
+					}
+				})
+			}
+			group.Wait()
+		}
+		// librdmacm keeps the one context that it opens.
+		resources := func() string {
+			return regexp.MustCompile(`ctx \d+`).ReplaceAllString(g.Run(t, "rdma resource show"), "")
+		}
+		before := resources()
+		run(1)
+		open := descriptors(t)
+		run(250)
+		eventually(t, resources, before)
+		if now := descriptors(t); now > open {
+			t.Errorf("%d descriptors are open, and were %d", now, open)
+		}
+		if log := g.KernelLog(t); log != "" {
+			t.Errorf("the kernel logged:\n%s", log)
+		}
+	})
+}
+
+// traffic starts endless calls, and returns the error that ends them.
+func traffic(t *testing.T, p verbs.Provider, addr string) <-chan error {
+	t.Helper()
+	result, flowing := make(chan error, 1), make(chan struct{})
+	started := sync.OnceFunc(func() { close(flowing) })
+	go func() {
+		result <- echo(t.Context(), p, addr, load.Config{Depth: 4, Progress: func(r *load.Result) {
+			if r.Calls > 0 {
+				started()
+			}
+		}})
+	}()
+	select {
+	case <-flowing:
+	case err := <-result:
+		t.Fatal(err)
+	}
+	return result
+}
+
+// TestLinkDelete removes the device under a process that goes on running, once
+// during traffic and once when it is idle. A removal that is held up fails by
+// its timeout.
+func TestLinkDelete(t *testing.T) {
+	inGuests(t, func(t *testing.T, g *lab.Guest) {
+		replace := func() {
+			start := time.Now()
+			g.Run(t, "rdma link delete %s & for i in $(seq 300); do kill -0 $! 2>/dev/null || exit 0; sleep 0.1; done; exit 1", g.Device)
+			t.Logf("rdma link delete took %v", time.Since(start))
+			g.Run(t, "rdma link add %s type %s netdev eth0", g.Device, g.Driver)
+		}
+		p := ibv.New(nil)
+		s, addr, stopped := serve(t, p, g.Addr)
+		ended := traffic(t, p, addr)
+		replace()
+		if err := <-ended; err == nil {
+			t.Error("the calls ended with no error")
+		}
+		if err := <-stopped; err == nil || !strings.Contains(err.Error(), "removed") {
+			t.Errorf("Serve returned %v, want the removal", err)
+		}
+		s.Close()
+
+		for last := range 2 {
+			s, addr, _ = serve(t, p, g.Addr)
+			must(t, echo(t.Context(), p, addr, load.Config{Count: 3}))
+			if s.Close(); last == 0 {
+				replace()
+			}
+		}
+	})
+}
+
+// A failover ends the connections on a bond, and its listener carries on.
+func TestBondFailover(t *testing.T) {
+	inGuests(t, func(t *testing.T, g *lab.Guest) {
+		const host = "203.0.113.1"
+		g.Run(t, `ip link add lag0 type bond mode active-backup
+			for port in port0 port1; do ip link add $port type dummy; ip link set $port master lag0; done
+			ip addr add %s/24 dev lag0; ip link set lag0 up
+			rdma link add onlag type %s netdev lag0`, host, g.Driver)
+		t.Cleanup(func() { g.Run(t, "rdma link delete onlag; for l in lag0 port0 port1; do ip link del $l; done") })
+		p := ibv.New(nil)
+		_, addr, stopped := serve(t, p, host)
+		ended := traffic(t, p, addr)
+		g.Run(t, "ip link set lag0 type bond active_slave port1")
+		if err := <-ended; err == nil {
+			t.Error("the calls ended with no error")
+		}
+		eventually(t, func() string {
+			select {
+			case err := <-stopped:
+				t.Fatal(err)
+			default:
+			}
+			if err := echo(t.Context(), p, addr, load.Config{Count: 1}); errors.Is(err, verbs.ErrRefused) || errors.Is(err, verbs.ErrRejected) {
+				return "not listening yet"
+			} else if err != nil {
+				return err.Error()
+			}
+			return "served"
+		}, "served")
+	})
+}

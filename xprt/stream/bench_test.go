@@ -5,6 +5,7 @@ import (
 	"net"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
@@ -41,6 +42,15 @@ func reader(t testing.TB, size int) func() {
 			t.Fatalf("got %d bytes, %v", len(data), err)
 		}
 		reply.Release()
+	}
+}
+
+func TestLaneAllocatesNothing(t *testing.T) {
+	for _, size := range []int{100, 65536} {
+		// The race detector makes sync.Pool drop items.
+		if n := testing.AllocsPerRun(200, reader(t, size)); n != 0 && !race.Enabled {
+			t.Errorf("a READ of %d bytes takes %v allocations", size, n)
+		}
 	}
 }
 

@@ -16,7 +16,8 @@
 // messages travel as long calls and in Reply chunks. That works for any
 // program, unless a client offers a Write chunk, as every NFS client does.
 //
-// A payload is copied at most once here, into or out of the stream.
+// A payload is copied once here, into or out of the stream. The exception is a
+// record longer than any before it on its stream, whose buffer grows as it arrives.
 //
 // # Failures
 //

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/load"
@@ -128,7 +129,11 @@ func (b benchCase) run(ctx context.Context, e *env, addr string, clientCfg *xprt
 func (b benchCase) String() string {
 	s := b.Op
 	if b.Op != "null" {
-		s += " of " + formatBytes(float64(b.Size))
+		size := exactSize(b.Size)
+		if !strings.HasSuffix(size, "B") {
+			size = plural(b.Size, "byte")
+		}
+		s += " of " + size
 	}
 	s += fmt.Sprintf(", depth %d, %s", b.Depth, plural(b.Conns, "connection"))
 	if b.Async {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 
 	"go.opentelemetry.io/otel/exporters/stdout/stdouttrace"
@@ -79,7 +80,7 @@ type demoPair struct {
 	addr   string
 	server *xprt.Server
 	client *xprt.Client
-	served chan error
+	served sync.WaitGroup
 }
 
 func startDemoPair(ctx context.Context, e *env, telemetry xprt.Telemetry) (*demoPair, error) {
@@ -87,10 +88,10 @@ func startDemoPair(ctx context.Context, e *env, telemetry xprt.Telemetry) (*demo
 	if err != nil {
 		return nil, err
 	}
-	p := &demoPair{addr: l.Info().LocalAddr.String(), server: e.server(new(testprog.Handler)), served: make(chan error, 1)}
+	p := &demoPair{addr: l.Info().LocalAddr.String(), server: e.server(new(testprog.Handler))}
 	cfg := e.clientConfig()
 	cfg.Telemetry, p.server.Telemetry = telemetry, telemetry
-	go func() { p.served <- p.server.Serve(l) }()
+	p.served.Go(func() { _ = p.server.Serve(l) }) // if it fails, so does the dial
 	if p.client, _, err = e.dial(ctx, p.addr, cfg); err != nil {
 		p.close()
 		return nil, err
@@ -105,7 +106,7 @@ func (p *demoPair) close() {
 		_ = p.client.Close()
 	}
 	_ = p.server.Close()
-	<-p.served
+	p.served.Wait()
 }
 
 // moveData runs the cases and returns their sum.

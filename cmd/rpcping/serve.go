@@ -43,7 +43,7 @@ func setupServe(fs *flagSet) runFunc {
 	listen := fs.String("listen", ":"+rdmaPort, "listen on `ADDR`; no host means every address, and port 0 a free port")
 	pool := fs.Bool("pool", false, "run handlers on the pool of goroutines, not on the connection's reader")
 	maxMessage := fs.size("max-message", defaultMessage, 1024, 1<<30, "the longest call or reply in `BYTES` (default 16 MiB + 64 KiB)")
-	maxSegments := fs.count("max-segments", 0, 1, math.MaxInt32, "allow `N` chunk segments in a call (default 256)")
+	maxSegments := fs.count("max-segments", 0, 1, 1<<16, "allow `N` chunk segments in a call (default 256)")
 	maxConns := fs.count("max-conns", 0, 1, math.MaxInt32, "allow `N` connections (default 4096)")
 	memory := fs.size("memory", 0, 1024, math.MaxInt, "hold up to `BYTES` for calls with chunks (default 256 MiB)")
 	handshake := fs.duration("handshake-timeout", 0, time.Millisecond, "give a peer this `DURATION` to connect (default 10s)")
@@ -58,6 +58,9 @@ func setupServe(fs *flagSet) runFunc {
 		addr, err := parseListenAddr(*listen)
 		if err != nil {
 			return err
+		}
+		if *memory > 0 && *memory/4 < *maxMessage {
+			return usagef("--memory must be at least 4 times --max-message, which is %s: a connection may hold a quarter", exactSize(*maxMessage))
 		}
 		var handler xprt.Handler = &testprog.Handler{MaxSource: *maxMessage}
 		if *pool {

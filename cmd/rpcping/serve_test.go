@@ -80,6 +80,9 @@ func TestServeLimits(t *testing.T) {
 			t.Errorf("%s: %+v", op, res)
 		}
 	}
+	if res := rpcping(t, "serve", "--listen", addr, "--memory", "1M"); res.status != exitUsage || !strings.Contains(res.stderr, "4 times --max-message") {
+		t.Errorf("too little memory: %+v", res)
+	}
 	if res := rpcping(t, "serve", "--provider", "iwarp", "--listen", addr); res.status != exitFailed || !strings.Contains(res.stderr, addr) {
 		t.Errorf("a port in use: %+v", res)
 	}

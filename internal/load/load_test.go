@@ -4,14 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"go.uber.org/goleak"
 
+	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -145,7 +144,7 @@ func TestBadConfigs(t *testing.T) {
 }
 
 func TestCallsDoNotAllocate(t *testing.T) {
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if race.Enabled {
 		t.Skip("the race detector makes sync.Pool drop items")
 	}
 	bothWays(t, func(t *testing.T, async bool) {

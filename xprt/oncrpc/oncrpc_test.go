@@ -36,8 +36,8 @@ func connect(t *testing.T, mux *Mux, cfg *xprt.Config) *xprt.Client {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server, done := &xprt.Server{Handler: mux}, make(chan error)
-	go func() { done <- server.Serve(l) }()
+	server, done := &xprt.Server{Handler: mux}, make(chan struct{})
+	go func() { _ = server.Serve(l); close(done) }()
 	t.Cleanup(func() { server.Close(); <-done })
 	c, err := xprt.Dial(t.Context(), p, l.Info().LocalAddr.String(), cfg)
 	if err != nil {

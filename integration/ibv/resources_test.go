@@ -121,8 +121,8 @@ func TestThousandConnections(t *testing.T) {
 	})
 }
 
-// traffic starts endless calls, and returns the error that ends them.
-func traffic(t *testing.T, p verbs.Provider, addr string) <-chan error {
+// traffic starts endless calls. ended waits for the error that ends them.
+func traffic(t *testing.T, p verbs.Provider, addr string) (ended func() error) {
 	t.Helper()
 	result, flowing := make(chan error, 1), make(chan struct{})
 	started := sync.OnceFunc(func() { close(flowing) })
@@ -138,7 +138,16 @@ func traffic(t *testing.T, p verbs.Provider, addr string) <-chan error {
 	case err := <-result:
 		t.Fatal(err)
 	}
-	return result
+	return func() (err error) {
+		select {
+		case err = <-result:
+		case <-time.After(time.Minute):
+		}
+		if err == nil {
+			t.Fatal("the calls did not fail")
+		}
+		return err
+	}
 }
 
 // TestLinkDelete removes the device under a process that goes on running, once
@@ -147,18 +156,15 @@ func traffic(t *testing.T, p verbs.Provider, addr string) <-chan error {
 func TestLinkDelete(t *testing.T) {
 	inGuests(t, func(t *testing.T, g *lab.Guest) {
 		replace := func() {
-			start := time.Now()
-			g.Run(t, "rdma link delete %s & for i in $(seq 300); do kill -0 $! 2>/dev/null || exit 0; sleep 0.1; done; exit 1", g.Device)
-			t.Logf("rdma link delete took %v", time.Since(start))
+			t.Log(g.Run(t, `TIMEFORMAT='rdma link delete took %%R s'; { time rdma link delete %s; } &
+				for i in $(seq 60); do kill -0 $! 2>/dev/null || { wait $!; exit; }; sleep 0.5; done; exit 1`, g.Device))
 			g.Run(t, "rdma link add %s type %s netdev eth0", g.Device, g.Driver)
 		}
 		p := ibv.New(nil)
 		s, addr, stopped := serve(t, p, g.Addr)
 		ended := traffic(t, p, addr)
 		replace()
-		if err := <-ended; err == nil {
-			t.Error("the calls ended with no error")
-		}
+		t.Log(ended())
 		if err := <-stopped; err == nil || !strings.Contains(err.Error(), "removed") {
 			t.Errorf("Serve returned %v, want the removal", err)
 		}
@@ -178,7 +184,7 @@ func TestLinkDelete(t *testing.T) {
 func TestBondFailover(t *testing.T) {
 	inGuests(t, func(t *testing.T, g *lab.Guest) {
 		const host = "203.0.113.1"
-		g.Run(t, `ip link add lag0 type bond mode active-backup
+		g.Run(t, `ip link add lag0 type bond mode active-backup fail_over_mac active
 			for port in port0 port1; do ip link add $port type dummy; ip link set $port master lag0; done
 			ip addr add %s/24 dev lag0; ip link set lag0 up
 			rdma link add onlag type %s netdev lag0`, host, g.Driver)
@@ -187,8 +193,9 @@ func TestBondFailover(t *testing.T) {
 		_, addr, stopped := serve(t, p, host)
 		ended := traffic(t, p, addr)
 		g.Run(t, "ip link set lag0 type bond active_slave port1")
-		if err := <-ended; err == nil {
-			t.Error("the calls ended with no error")
+		// The server's end may hear of it first, and hang up.
+		if err := ended(); !errors.Is(err, verbs.ErrDisconnected) && !strings.Contains(err.Error(), "address has moved") {
+			t.Errorf("the calls ended with: %v", err)
 		}
 		eventually(t, func() string {
 			select {

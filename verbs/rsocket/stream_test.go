@@ -117,7 +117,9 @@ func TestHTTP(t *testing.T) {
 		wg.Wait()
 		client.CloseIdleConnections()
 		must(t, server.Close())
-		<-served
+		if err := <-served; !errors.Is(err, http.ErrServerClosed) {
+			t.Errorf("Serve: %v", err)
+		}
 	})
 }
 

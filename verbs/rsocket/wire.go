@@ -17,7 +17,7 @@ const (
 	opControl message = 7 << 29
 	opMask    message = 7 << 29
 
-	msgDisconnect = opControl | 0
+	msgDisconnect = opControl
 	msgShutdown   = opControl | 2 // the sender will write no more
 
 	messageSize = 4

@@ -7,13 +7,15 @@ FUZZTIME ?= 10s
 TESTFLAGS ?=
 # Flags for `make bench`, such as BENCHFLAGS='-groups main -rounds 3'.
 BENCHFLAGS ?=
+# Flags for `make soak`, such as SOAKFLAGS='-checks load -duration 2m'.
+SOAKFLAGS ?=
 # The packages that `make integration` tests, from integration/.
 LAB_PACKAGES ?= ./...
 
 PLATFORMS := linux/amd64 linux/arm64 linux/386 darwin/amd64 darwin/arm64 windows/amd64
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 
-.PHONY: help build test race lint integration bench fuzz dist api apidiff clean
+.PHONY: help build test race lint integration bench soak fuzz dist api apidiff clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -42,6 +44,9 @@ integration: ## Test against Linux under QEMU (needs root on Debian 12); LAB_KER
 
 bench: ## Measure against bare sockets and libtirpc; see integration/bench/README.md
 	@cd integration && $(GO) run ./bench $(BENCHFLAGS)
+
+soak: ## Check memory under 20 minutes of load, 1,000 connections and a flood (needs Linux)
+	@cd integration && $(GO) run ./soak $(SOAKFLAGS)
 
 fuzz: ## Run every fuzz target for FUZZTIME
 	@set -e; packages=$$($(GO) list ./...); for p in $$packages; do \

@@ -52,7 +52,15 @@ func (l *link) run() {
 // first. It reports whether the connection is still up.
 func (l *link) serve(from, to *qp) bool {
 	l.lock()
-	from.BeginBatch()
+	// Most sends are silent, and then the sender can do without a batch. A
+	// completion that comes all the same gets a goroutine of its own.
+	signalled := false
+	for seq := from.Head(); seq != from.Released() && !signalled; seq++ {
+		signalled = from.WQE(seq).Flags&verbs.Signaled != 0
+	}
+	if signalled {
+		from.BeginBatch()
+	}
 	to.BeginBatch()
 	up := func() bool { return from.Failure() == nil && to.Failure() == nil }
 	for up() && from.Head() != from.Released() && execute(from, to) {
@@ -62,11 +70,14 @@ func (l *link) serve(from, to *qp) bool {
 		from.Fail(verbs.ErrDisconnected)
 		to.Fail(verbs.ErrDisconnected)
 	}
-	to.Mu.Unlock()
-	from.EndBatch()
-	from.Mu.Unlock()
-
-	to.Mu.Lock()
+	if signalled {
+		to.Mu.Unlock()
+		from.EndBatch()
+		from.Mu.Unlock()
+		to.Mu.Lock()
+	} else {
+		from.Mu.Unlock()
+	}
 	to.EndBatch()
 	to.Mu.Unlock()
 	return alive

@@ -1,8 +1,12 @@
 package packetio
 
 import (
+	"errors"
+	"os"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 )
@@ -30,5 +34,25 @@ func TestReadMissesNoPacket(t *testing.T) {
 		if err != nil || len(got) != 1 || string(got[0].Data) != "ping" {
 			t.Fatalf("round %d: %+v, %v", round, got, err)
 		}
+	}
+}
+
+// A security policy can make every read fail with an errno that ICMP also gives.
+func TestLastingReadErrorIsReported(t *testing.T) {
+	s, err := Host{}.Open(loopback.Addr(), 1<<16)
+	if err != nil {
+		t.Fatal(err)
+	}
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer null.Close()
+	if err := unix.Dup3(int(null.Fd()), s.(*socket).fd, unix.O_CLOEXEC); err != nil {
+		t.Fatal(err)
+	}
+	defer s.Close()
+	if _, err := s.Read(func() bool { return false }); !errors.Is(err, unix.ENOTSOCK) {
+		t.Errorf("got %v", err)
 	}
 }

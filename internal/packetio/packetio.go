@@ -51,8 +51,8 @@ type Interface struct {
 // other methods are safe for concurrent use.
 type Socket interface {
 	// Read waits for datagrams, which are valid until the next Read. Whenever
-	// it finds none it asks again, and sleeps if the answer is false. It fails
-	// only once the socket is closed or broken.
+	// it finds none it asks again, and sleeps if the answer is false. It may
+	// return none. It fails only once the socket is closed or broken.
 	Read(again func() bool) ([]Datagram, error)
 
 	// Write sends messages in order without blocking, and returns how many it

@@ -20,6 +20,9 @@ const (
 	// readBytes is about the most that one Read takes, so that the data is
 	// still in the cache when it is checked and placed.
 	readBytes = 256 << 10
+
+	// maxFailures bounds the errors that one Read steps over.
+	maxFailures = 64
 )
 
 // A reader is the part of a socket that belongs to Read.
@@ -101,21 +104,25 @@ func (s *socket) Read(again func() bool) ([]Datagram, error) {
 
 // tryRead returns false to sleep until the socket is readable.
 func (s *socket) tryRead(epoll uintptr) bool {
-	for {
+	for failures := 0; ; {
 		n, errno := s.mmsg(unix.SYS_RECVMMSG, s.headers[:s.want], 0, false)
 		switch errno {
 		case 0:
 			s.unpack(n)
 			return true
 		case unix.EAGAIN:
-		case unix.EBADF, unix.EFAULT, unix.EINVAL, unix.ENOSYS, unix.EPERM:
-			s.err = os.NewSyscallError("recvmmsg", errno)
-			return true
-		default: // an ICMP error, which the error queue tells in full
+		default: // most likely an ICMP error, which the error queue tells in full
 			s.icmp.Store(true)
-			continue
+			if failures++; failures < maxFailures {
+				continue
+			}
+			// No ICMP error fails a read of that queue, so it tells them from a broken socket.
+			if e := s.readICMP(); e == errno && e != unix.ENOMEM {
+				s.err = os.NewSyscallError("recvmmsg", errno)
+			}
+			return true
 		}
-		if (s.slept || s.icmp.Load()) && s.readICMP() {
+		if (s.slept || s.icmp.Load()) && s.readICMP() == 0 {
 			return true
 		}
 		s.slept = !s.again()
@@ -159,22 +166,22 @@ func (s *socket) peer(slot int) netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(name[8:])), port)
 }
 
-// readICMP takes one report from the error queue, if there is any.
-func (s *socket) readICMP() bool {
+// readICMP takes one report from the error queue. It gives EAGAIN if there is none.
+func (s *socket) readICMP() unix.Errno {
 	s.icmp.Store(false)
 	control := s.staging[slotSize:][:256]
 	h := &s.headers[0]
 	own := h.Control
 	h.Control = &control[0]
 	h.SetControllen(len(control))
-	n, _ := s.mmsg(unix.SYS_RECVMMSG, s.headers[:1], unix.MSG_ERRQUEUE, false)
+	_, errno := s.mmsg(unix.SYS_RECVMMSG, s.headers[:1], unix.MSG_ERRQUEUE, false)
 	h.Control = own
 	h.rearm()
-	if n == 0 {
-		return false
+	if errno != 0 {
+		return errno
 	}
 	s.icmp.Store(true) // there may be more
-	errno := unix.Errno(binary.NativeEndian.Uint32(control[unix.SizeofCmsghdr:]))
+	errno = unix.Errno(binary.NativeEndian.Uint32(control[unix.SizeofCmsghdr:]))
 	s.datagrams[0], s.got = Datagram{Peer: s.peer(0), Data: s.staging[:h.len], Err: errno}, 1
-	return true
+	return 0
 }

@@ -158,6 +158,8 @@ func (q *qp) startHandshake(ctx context.Context, param verbs.ConnParam) error {
 		return errors.New("roce: Connect was called twice")
 	case ctx.Err() != nil:
 		q.failHandshake(ctx.Err())
+	case q.nic.failure() != nil:
+		q.failHandshake(q.nic.failure())
 	case len(param.PrivateData) > limit:
 		q.failHandshake(fmt.Errorf("%d bytes of private data, and the limit is %d", len(param.PrivateData), limit))
 	}
@@ -194,7 +196,7 @@ func (q *qp) newTransaction() uint64 {
 // retry count in each govern the sending of the other side.
 func (q *qp) agree(ours, theirs *wire.Message) {
 	q.cm.remoteID, q.peerQPN, q.ownKind = theirs.LocalID, theirs.QPN, theirs.GUID>>32 == ownOUI
-	q.quotedQPN.Store(theirs.QPN)
+	q.nic.addSender(q)
 	q.Attr.Peer = statedIn(theirs)
 
 	r := &q.req
@@ -203,7 +205,7 @@ func (q *qp) agree(ours, theirs *wire.Message) {
 	q.initWindow()
 
 	s := &q.resp
-	s.expected, s.acked = ours.PSN, ours.PSN-1
+	s.expected = ours.PSN
 	if n := ours.ResponderResources; n > 0 {
 		s.depth = 1 << bits.Len8(n-1) // rxe rounds its depth up like this
 	}

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/internal/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -154,6 +155,56 @@ func TestSilentHost(t *testing.T) {
 		}
 		if took := time.Since(start); took > 7*time.Second {
 			t.Errorf("took %v", took)
+		}
+	})
+}
+
+// A deafNetwork's sockets fail to read, once broken is closed.
+type deafNetwork struct {
+	packetio.Network
+	broken chan struct{}
+}
+
+type deafSocket struct {
+	packetio.Socket
+	broken chan struct{}
+}
+
+func (n deafNetwork) Open(local netip.Addr, receiveBuffer int) (packetio.Socket, error) {
+	s, err := n.Network.Open(local, receiveBuffer)
+	return deafSocket{s, n.broken}, err
+}
+
+func (s deafSocket) Read(func() bool) ([]packetio.Datagram, error) {
+	<-s.broken
+	return nil, syscall.EACCES
+}
+
+func TestBrokenSocketFailsItsUsers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, broken := roce.New(&roce.Config{Source: netip.MustParseAddr(serverIP)}), make(chan struct{})
+		packetio.Attach(p, deafNetwork{simnet.New(lan).Host(serverIP), broken})
+		l := listen(t, p, serverAddr)
+		_, early := dial(t, p, clientIP+":1")
+		time.AfterFunc(time.Second, func() { close(broken) })
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		_, accept := l.Accept(ctx)
+		_, again := l.Accept(ctx)
+		second := listen(t, p, serverIP+":1")
+		_, acceptLate := second.Accept(ctx)
+		_, late := dial(t, p, clientIP+":1")
+		ud := must(p.OpenDatagram(ctx, netip.Addr{}, 1, verbs.QPConfig{}))
+		defer ud.Close()
+		status := make(chan verbs.Status, 1)
+		must(ud.PostRecv(&verbs.RecvWR{Done: func(wc *verbs.WC) { status <- wc.Status }}))
+		if got := <-status; got != verbs.StatusFlushed {
+			t.Errorf("a Receive of datagrams has status %v", got)
+		}
+		for i, err := range []error{accept, again, acceptLate, <-early, <-late, p.Probe(ctx, clientIP)} {
+			if !errors.Is(err, syscall.EACCES) {
+				t.Errorf("call %d: %v", i, err)
+			}
 		}
 	})
 }

@@ -38,6 +38,9 @@ func (p *Provider) OpenDatagram(ctx context.Context, local netip.Addr, qkey uint
 	defer q.Mu.Unlock()
 	q.SetReady(0)
 	q.qpn = n.addEndpoint(q)
+	if err := n.failure(); err != nil {
+		q.Fail(fmt.Errorf("roce: %w", err))
+	}
 	return q, nil
 }
 
@@ -81,8 +84,12 @@ func (q *datagramQP) Transmit() soft.Progress {
 	progress := soft.More
 	if len(b.marks) > 0 {
 		var unsent []mark
-		if unsent, progress = q.flush(b); len(unsent) > 0 {
+		var tooBig bool
+		if unsent, progress, tooBig = q.flush(b); len(unsent) > 0 {
 			count = uint64(unsent[0].psn - q.psn)
+		}
+		if tooBig {
+			count++ // it is lost: one narrow path must not end the traffic on the others
 		}
 	}
 	for ; count > 0 && q.Failure() == nil; count-- {

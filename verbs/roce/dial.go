@@ -156,6 +156,9 @@ func (p *Provider) probe(ctx context.Context, n *nic, peer netip.Addr) error {
 	waiter := &probe{peer, make(chan error, 1)}
 	id := n.addParty(waiter)
 	defer n.removeParty(id)
+	if err := n.failure(); err != nil {
+		return err
+	}
 	limit := time.NewTimer(p.cfg.ConnectTimeout)
 	defer limit.Stop()
 	for interval := firstCMInterval; ; interval = min(2*interval, maxCMInterval) {

@@ -8,11 +8,13 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"strings"
 	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/internal/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -46,6 +48,7 @@ func writeAndReadBack(client, server *end, size int) {
 }
 
 func TestConformanceUnderFaults(t *testing.T) {
+	t.Parallel()
 	faults := simnet.Faults{Loss: 0.02, Duplicate: 0.02, Reorder: 0.005, Corrupt: 0.01, Full: 0.02}
 	seed := uint64(0)
 	verbstest.TestProvider(t, func(*testing.T) verbstest.Network {
@@ -108,6 +111,7 @@ func traffic(r *rand.Rand, from, to *end) (finish func()) {
 }
 
 func TestRandomTraffic(t *testing.T) {
+	t.Parallel()
 	for seed := range uint64(*seeds) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
@@ -238,6 +242,40 @@ func TestVanishedPeerIsNoticedAtOnce(t *testing.T) {
 		server.post(verbs.SendWR{Op: verbs.OpWrite})
 		if server.await(server.sent, verbs.StatusFlushed); !errors.Is(server.Err(), verbs.ErrDisconnected) {
 			t.Error(server.Err())
+		}
+	})
+}
+
+// A wideHost takes its link to be wider than the path is.
+type wideHost struct{ packetio.Network }
+
+func (h wideHost) Interfaces() ([]packetio.Interface, error) {
+	list, err := h.Network.Interfaces()
+	list[0].MTU = 9000
+	return list, err
+}
+
+func (wideHost) Route(src, _ netip.Addr) (netip.Addr, int, error) { return src, 9000, nil }
+
+func TestNarrowPath(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := roce.New(&roce.Config{Source: netip.MustParseAddr(serverIP)})
+		packetio.Attach(p, wideHost{simnet.New(simnet.Config{MTU: 1500}).Host(serverIP)})
+
+		client, _ := connect(t, p, listen(t, p, serverAddr))
+		client.post(verbs.SendWR{}, noise(2000))
+		if client.await(client.sent, verbs.StatusFlushed); !strings.Contains(client.Err().Error(), "lower the MTU") {
+			t.Error(client.Err())
+		}
+
+		ud := must(p.OpenDatagram(t.Context(), netip.Addr{}, 1, verbs.QPConfig{}))
+		defer ud.Close()
+		received, self := make(chan verbs.WC, 1), ud.Local()
+		must(ud.PostRecv(&verbs.RecvWR{Buf: make([]byte, 2000), Done: func(wc *verbs.WC) { received <- *wc }}))
+		small := verbs.SendWR{SGL: [][]byte{noise(8)}, To: &self}
+		must(ud.PostSend(&verbs.SendWR{SGL: [][]byte{noise(2000)}, To: &self, Next: &small}))
+		if wc := <-received; wc.Status != verbs.StatusSuccess || wc.Len != 8 {
+			t.Errorf("after a datagram that was too large: %+v", wc)
 		}
 	})
 }

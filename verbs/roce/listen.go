@@ -22,7 +22,7 @@ type listener struct {
 	provider *Provider
 	info     verbs.Info
 	nics     []*nic
-	ready    chan struct{} // holds a token if waiting may not be empty
+	ready    chan struct{} // holds a token if waiting may not be empty, or a NIC has failed
 	done     chan struct{}
 
 	mu      sync.Mutex
@@ -180,9 +180,12 @@ func (l *listener) withdraw(r *request) bool {
 
 func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
 	for {
+		if err := l.failure(); err != nil {
+			l.signal() // for others who wait
+			return nil, fmt.Errorf("roce: accept on %v: %w", l.info.LocalAddr, err)
+		}
 		select {
 		case <-l.done:
-			return nil, fmt.Errorf("roce: accept on %v: %w", l.info.LocalAddr, net.ErrClosed)
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		case <-l.ready:
@@ -190,6 +193,20 @@ func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
 		if r := l.take(); r != nil {
 			return r, nil
 		}
+	}
+}
+
+// failure says why the listener takes no more requests, or is nil.
+func (l *listener) failure() error {
+	var err error
+	for _, n := range l.nics {
+		err = cmp.Or(err, n.failure())
+	}
+	select {
+	case <-l.done:
+		return net.ErrClosed
+	default:
+		return err
 	}
 }
 

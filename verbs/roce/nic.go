@@ -15,7 +15,8 @@ import (
 
 // A nic is the socket on one address, and all that shares it.
 //
-// Locks are taken in this order: a queue pair's Mu, a listener's mu, a nic's mu.
+// Locks are taken in this order: a queue pair's Mu, a listener's mu, nics, a
+// nic's mu.
 type nic struct {
 	nicKey
 	socket packetio.Socket
@@ -32,11 +33,18 @@ type nic struct {
 	mu        sync.Mutex
 	endpoints map[uint32]endpoint // by queue pair number
 	parties   map[uint32]party    // by local communication ID
+	senders   map[remoteQP]*qp    // by what an ICMP error quotes of their packets
 	listeners map[uint16]*listener
 	requests  map[requestKey]*request
 	ended     []endedRequest // the latest, oldest first
 	lingering int            // queue pairs that wait for a DREP
 	quiet     chan struct{}  // if not nil, closed when lingering reaches 0
+	err       error          // why the reader has ended
+}
+
+type remoteQP struct {
+	addr netip.Addr
+	qpn  uint32
 }
 
 type nicKey struct {
@@ -103,6 +111,7 @@ func (p *Provider) acquireLocked(addr netip.Addr) (*nic, error) {
 			done:      make(chan struct{}),
 			endpoints: map[uint32]endpoint{},
 			parties:   map[uint32]party{},
+			senders:   map[remoteQP]*qp{},
 			listeners: map[uint16]*listener{},
 			requests:  map[requestKey]*request{},
 		}
@@ -168,6 +177,14 @@ func (n *nic) addLingering(delta int) {
 	}
 }
 
+// failure says why the NIC can no longer receive, or is nil. A new user asks once
+// it is in the NIC's tables, so that either this or shutDown tells it.
+func (n *nic) failure() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.err
+}
+
 // now is the time on the NIC's clock, which is never 0.
 func (n *nic) now() time.Duration { return time.Since(n.epoch) }
 
@@ -191,6 +208,21 @@ func (n *nic) removeEndpoint(qpn uint32) {
 	n.mu.Lock()
 	delete(n.endpoints, qpn)
 	n.mu.Unlock()
+}
+
+// addSender and removeSender need q's Mu.
+func (n *nic) addSender(q *qp) {
+	n.mu.Lock()
+	n.senders[remoteQP{q.peer, q.peerQPN}] = q
+	n.mu.Unlock()
+}
+
+func (n *nic) removeSender(q *qp) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if to := (remoteQP{q.peer, q.peerQPN}); n.senders[to] == q { // the peer may have used the number again
+		delete(n.senders, to)
+	}
 }
 
 // addParty gives p a communication ID.

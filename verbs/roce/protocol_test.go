@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
 )
 
@@ -29,6 +30,42 @@ func TestDuplicateSendIsNotRunAndItsACKNamesNoRead(t *testing.T) {
 		p.request(0, aSend, nil)
 		if p.expectAnswer(wire.ACK, 0); len(e.received) != 1 {
 			t.Errorf("%d Receives completed", len(e.received))
+		}
+	})
+}
+
+// Once Reads have taken the PSNs round, an ACK of the last Send would name a
+// packet that has not been carried out.
+func TestNoACKFromTheLastLap(t *testing.T) {
+	withPeer(t, func(t *testing.T, p *peer, e *end) {
+		e.postRecv(0)
+		p.request(0, aSend, nil)
+		p.expectAnswer(wire.ACK, 0)
+		const lastRead = wire.Mask24
+		roce.SkipPSNs(e.QP, lastRead-1)
+		p.request(lastRead, wire.Packet{Op: wire.ReadRequest}, nil)
+		p.expect(wire.ReadResponseOnly, lastRead)
+		p.request(lastRead-1, aSend, nil)
+		p.expectNothing()
+
+		e.postRecv(0)
+		p.request(lastRead+1, aSend, nil)
+		p.expectAnswer(wire.ACK, 0)
+	})
+}
+
+func TestRepeatedReadIsNotOneFromTheLastLap(t *testing.T) {
+	withPeer(t, func(t *testing.T, p *peer, e *end) {
+		data := noise(16)
+		_, region := e.expose(data)
+		p.request(0, access(wire.ReadRequest, region, 0, 8), nil)
+		p.next()
+		roce.SkipPSNs(e.QP, 1<<32-1)
+		for range 2 {
+			p.request(0, access(wire.ReadRequest, region, 8, 8), nil)
+			if got := p.expect(wire.ReadResponseOnly, 0).data; !bytes.Equal(got, data[8:]) {
+				t.Errorf("got %x, want %x", got, data[8:])
+			}
 		}
 	})
 }

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -70,18 +68,15 @@ func (q *base) Close() error {
 }
 
 // flush writes b with Mu dropped, and returns the packets that were not sent.
-func (q *base) flush(b *burst) ([]mark, soft.Progress) {
+// tooBig says that the path cannot carry the first of them.
+func (q *base) flush(b *burst) (unsent []mark, progress soft.Progress, tooBig bool) {
 	q.Pin()
 	unsent, err := b.write(q.nic.socket)
 	q.Unpin()
-	switch {
-	case errors.Is(err, packetio.ErrFull):
-		return unsent, soft.Blocked
-	case errors.Is(err, packetio.ErrTooBig):
-		q.Fail(fmt.Errorf("roce: the path to %v does not carry packets with %d bytes of data; lower the MTU",
-			b.Messages[unsent[0].message].To, q.Attr.MTU))
+	if errors.Is(err, packetio.ErrFull) {
+		return unsent, soft.Blocked, false
 	}
-	return unsent, soft.More
+	return unsent, soft.More, errors.Is(err, packetio.ErrTooBig)
 }
 
 // A qp is a reliably connected queue pair.
@@ -89,8 +84,7 @@ type qp struct {
 	base
 	peer         netip.Addr // never changes
 	peerQPN      uint32
-	quotedQPN    atomic.Uint32 // peerQPN, for readers that do not hold Mu
-	ownKind      bool          // the peer runs this package
+	ownKind      bool // the peer runs this package
 	trafficClass uint8
 
 	cm   connection
@@ -172,16 +166,17 @@ func (q *qp) releaseACK() {
 func (q *qp) Transmit() soft.Progress {
 	b := q.nic.newBurst(q.peer, q.trafficClass, !q.cfg.NoGSO)
 	defer q.nic.freeBurst(b)
-	if q.addResponses(b); q.Failure() != nil {
-		return soft.Idle
-	}
+	q.addResponses(b)
 	q.addRequests(b)
 	q.addAnswer(b)
 	if len(b.marks) == 0 {
 		q.refuseIfDue()
 		return soft.Idle
 	}
-	unsent, progress := q.flush(b)
+	unsent, progress, tooBig := q.flush(b)
+	if tooBig {
+		q.Fail(fmt.Errorf("roce: the path to %v does not carry packets with %d bytes of data; lower the MTU", q.peer, q.Attr.MTU))
+	}
 	q.req.lent = noRequest
 	for i := len(unsent) - 1; i >= 0 && q.Failure() == nil; i-- {
 		if m := unsent[i]; m.op.Is(wire.Response) {
@@ -200,6 +195,7 @@ func (q *qp) Abort(error) {
 	q.alarm.stop()
 	q.resp.pacer.alarm.stop()
 	q.nic.removeEndpoint(q.qpn)
+	q.nic.removeSender(q)
 	q.hangUp()
 }
 
@@ -213,48 +209,5 @@ func (q *qp) onAlarm() {
 		q.Kick()
 	default:
 		q.repeatCM(now)
-	}
-}
-
-// An alarm is a timer that is cheap to postpone or cancel: neither touches the
-// runtime's timer, which rings early instead and is set again.
-type alarm struct {
-	ring     func() // takes the lock and asks due
-	timer    *time.Timer
-	deadline time.Duration // on the NIC's clock; 0 cancels
-	rings    time.Duration // when timer will; 0 if it is not running
-}
-
-func (a *alarm) set(now, wait time.Duration) {
-	a.deadline = now + wait
-	if a.rings != 0 && a.rings <= a.deadline {
-		return
-	}
-	a.rings = a.deadline
-	if a.timer == nil {
-		a.timer = time.AfterFunc(wait, a.ring)
-	} else {
-		a.timer.Reset(wait)
-	}
-}
-
-// due reports whether the deadline has come, and if so cancels it.
-func (a *alarm) due(now time.Duration) bool {
-	a.rings = 0
-	switch {
-	case a.deadline == 0:
-		return false
-	case now < a.deadline:
-		a.set(now, a.deadline-now)
-		return false
-	}
-	a.deadline = 0
-	return true
-}
-
-func (a *alarm) stop() {
-	a.deadline, a.rings = 0, 0
-	if a.timer != nil {
-		a.timer.Stop()
 	}
 }

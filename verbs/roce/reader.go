@@ -56,7 +56,7 @@ func (n *nic) read(noPolling bool) {
 		datagrams, err := n.socket.Read(again)
 		policy.Got()
 		if err != nil {
-			n.shutDown(fmt.Errorf("roce: the socket on %v: %w", n.addr, err))
+			n.shutDown(fmt.Errorf("the socket on %v: %w", n.addr, err))
 			return
 		}
 		r.packet.at = n.now()
@@ -137,17 +137,11 @@ func (n *nic) undeliverable(d *packetio.Datagram) {
 		return
 	}
 	qpn, ok := wire.QuotedQPN(d.Data)
-	if !ok || !validQPN(qpn) || !errors.Is(d.Err, syscall.ECONNREFUSED) {
+	if !ok || !errors.Is(d.Err, syscall.ECONNREFUSED) {
 		return
 	}
-	var sender *qp
 	n.mu.Lock()
-	for _, e := range n.endpoints {
-		if q, ok := e.(*qp); ok && q.peer == peer && q.quotedQPN.Load() == qpn {
-			sender = q
-			break
-		}
-	}
+	sender := n.senders[remoteQP{peer, qpn}]
 	n.mu.Unlock()
 	if sender != nil {
 		sender.undeliverable(d.Err)
@@ -157,11 +151,16 @@ func (n *nic) undeliverable(d *packetio.Datagram) {
 // shutDown ends whatever is left on a NIC that can no longer receive.
 func (n *nic) shutDown(cause error) {
 	n.mu.Lock()
+	n.err = cause
+	listeners := slices.Collect(maps.Values(n.listeners))
 	endpoints := slices.Collect(maps.Values(n.endpoints))
 	parties := slices.Collect(maps.Values(n.parties))
 	n.mu.Unlock()
+	for _, l := range listeners {
+		l.signal()
+	}
 	for _, e := range endpoints {
-		e.Disconnect(cause)
+		e.Disconnect(fmt.Errorf("roce: %w", cause))
 	}
 	for _, p := range parties {
 		p.undeliverable(cause)

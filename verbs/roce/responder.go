@@ -16,7 +16,8 @@ type responder struct {
 
 	// acked is the PSN that an ACK names: the last packet of a Send or Write
 	// that was carried out. Naming a Read would let rxe complete it without data.
-	acked uint32
+	acked  uint32
+	canACK bool // there is such a packet, and it is too recent to pass for a later one
 
 	// The message that has begun, if any.
 	message wire.Trait // Send, Write or 0
@@ -56,6 +57,10 @@ type refusal struct {
 	receive  verbs.Status // for the oldest Receive, if it is to blame
 	cause    error
 }
+
+// maxACKAge is how many PSNs Reads may take before an ACK of the Send or Write
+// ahead of them is no longer safe. Their responses have long since implied it.
+const maxACKAge = 1 << 22
 
 // The delay in an RNR NAK starts at 1.28 ms, and doubles up to 82 ms.
 const firstRNRDelay, maxRNRDelay = 14, 26
@@ -103,13 +108,14 @@ func (q *qp) execute(p *arrival) {
 		if !q.executeData(p) {
 			return
 		}
-		if s.acked = s.expected; p.AckReq || last {
+		if s.acked, s.canACK = s.expected, true; p.AckReq || last {
 			s.answer = max(s.answer, answerACK)
 		}
 	default:
 		if used = q.executeRead(p); used == 0 {
 			return
 		}
+		s.canACK = s.canACK && s.expected+used-s.acked < maxACKAge
 	}
 	s.expected += used
 	if last {
@@ -232,7 +238,9 @@ func (q *qp) addAnswer(b *burst) {
 	case answerRNR:
 		p.PSN, p.Syndrome = s.expected, wire.RNR|wire.Syndrome(min(firstRNRDelay+2*(s.rnrs-1), maxRNRDelay))
 	}
-	b.add(&p, 0)
+	if s.answer != answerACK || s.canACK {
+		b.add(&p, 0)
+	}
 	s.answer, s.holdACK = answerNone, false
 }
 
@@ -246,6 +254,5 @@ func (q *qp) lastWord() (p wire.Packet, ok bool) {
 	if s.refusal != nil {
 		return q.acknowledgement(s.refusal.psn, s.refusal.syndrome), true
 	}
-	// After enough Reads, an old PSN would pass for a new one.
-	return q.acknowledgement(s.acked, wire.ACK), s.msn != 0 && s.expected-s.acked < wire.Mask24/4
+	return q.acknowledgement(s.acked, wire.ACK), s.canACK
 }

@@ -48,9 +48,11 @@ func (s *responses) pending() bool {
 	return false
 }
 
-// holding returns the response that psn lies in, and its number.
+// holding returns the response that psn lies in, and its number. It looks from
+// the newest, since an old one may be left from the PSNs' last lap.
 func (s *responses) holding(psn uint32) (*response, uint64) {
-	for i := s.count - uint64(len(s.ring)); i != s.count; i++ {
+	for age := range uint64(len(s.ring)) {
+		i := s.count - 1 - age
 		if r := s.at(i); psn-r.psn < r.packets {
 			return r, i
 		}
@@ -149,7 +151,6 @@ var responseOpcodes = [4]wire.Opcode{
 }
 
 // addResponses adds as many packets as the pacer and the burst have room for.
-// It may fail the queue pair.
 func (q *qp) addResponses(b *burst) {
 	s := &q.resp
 	if !s.pending() {

@@ -22,6 +22,7 @@ const defaultLimit = 212992
 func freeAddr() string { return loopback.Addr().String() + ":0" }
 
 func TestConformance(t *testing.T) {
+	t.Parallel()
 	for name, cfg := range map[string]roce.Config{
 		"Default": {},
 		"Modest":  {ReceiveBuffer: defaultLimit, MTU: 1024, NoGSO: true, NoPolling: true, TrafficClass: 0x68},

@@ -11,8 +11,8 @@ import (
 // Port is the UDP port to which every RoCEv2 packet goes, replies included.
 const Port = 4791
 
-// MaxHead is the most bytes that Begin takes.
-const MaxHead = 320
+// maxHead is the most bytes that Begin takes.
+const maxHead = 320
 
 // lead is the number of zeros that a Summer keeps before its pseudo-header.
 const lead = 32
@@ -28,7 +28,7 @@ type Summer struct {
 	src netip.AddrPort
 	dst netip.Addr
 	bth int // where the pseudo-header ends in buf
-	buf [lead + 4 + 40 + 8 + MaxHead]byte
+	buf [lead + 4 + 40 + 8 + maxHead]byte
 }
 
 // SetPath names the sender and the receiver, which are of one address family.
@@ -80,7 +80,7 @@ func AppendICRC(b []byte, sum uint32) []byte { return binary.LittleEndian.Append
 func (s *Summer) Check(packet []byte, guess uint16) (id uint16, ok bool) {
 	body := packet[:len(packet)-ICRCLen]
 	var sum uint32
-	if len(body) <= MaxHead {
+	if len(body) <= maxHead {
 		sum = s.Begin(body, len(packet), guess)
 	} else {
 		head := 16 + len(body)%16

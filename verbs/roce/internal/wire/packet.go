@@ -132,7 +132,6 @@ const (
 	NAKSequence Syndrome = 0x60
 	NAKInvalid  Syndrome = 0x61
 	NAKAccess   Syndrome = 0x62
-	NAKRemoteOp Syndrome = 0x63
 )
 
 // IsACK reports whether s is an ACK, with any credit code.

@@ -188,6 +188,9 @@ func (q *QP) Drain() {
 		q.idle.Wait()
 	}
 	q.keys.closeAll()
+	// Old completions still name their handlers, and so all that those refer to.
+	// The wire may keep q for a while yet.
+	q.cq.pending, q.cq.spare = nil, nil
 }
 
 // Heap is the verbs.Allocator of a provider that can use any memory.

@@ -3,10 +3,12 @@ package soft
 import (
 	"errors"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
+	"weak"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -321,4 +323,18 @@ func TestRingGrowsInOrder(t *testing.T) {
 			r.head++
 		}
 	}
+}
+
+// A wire may keep a closed queue pair for seconds, while it waits for the peer.
+func TestClosedQueuePairKeepsNoHandler(t *testing.T) {
+	withRig(t, func(r *rig) {
+		owner := new([1024]byte)
+		gone := weak.Make(owner)
+		r.postRecv(func(*verbs.WC) { owner[0]++ })
+		r.Drain()
+		synctest.Wait()
+		if runtime.GC(); gone.Value() != nil {
+			t.Error("what the handler refers to is still reachable")
+		}
+	})
 }

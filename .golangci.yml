@@ -49,6 +49,7 @@ linters:
             - github.com/xprtrdma/xprtrdma/internal/loopback$
             - github.com/xprtrdma/xprtrdma/internal/packetio$
             - github.com/xprtrdma/xprtrdma/internal/bufpool$
+            - github.com/xprtrdma/xprtrdma/internal/race$
         above-providers:
           list-mode: strict
           files: ["**/verbs/provider/*.go", "**/verbs/rsocket/*.go", "!$test"]

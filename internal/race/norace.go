@@ -1,7 +1,7 @@
 //go:build !race
 
-// Package race tells tests whether the race detector, which allocates and is
-// slow, is on.
+// Package race tells whether the race detector, which allocates and is slow,
+// is on.
 package race
 
 // Enabled says that the race detector is on.

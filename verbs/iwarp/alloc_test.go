@@ -3,8 +3,10 @@
 package iwarp
 
 import (
+	"bytes"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -43,14 +45,15 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 	}
 }
 
+func heap() int64 {
+	runtime.GC() // twice, to empty the pools
+	runtime.GC()
+	var m runtime.MemStats
+	runtime.ReadMemStats(&m)
+	return int64(m.HeapAlloc)
+}
+
 func TestIdleConnectionsHoldNoBuffers(t *testing.T) {
-	heap := func() int64 {
-		runtime.GC() // twice, to empty the pools
-		runtime.GC()
-		var m runtime.MemStats
-		runtime.ReadMemStats(&m)
-		return int64(m.HeapAlloc)
-	}
 	const pairs = 100
 	p, buf := New(nil), make([]byte, 1<<20)
 	l := listen(t, p)
@@ -65,5 +68,35 @@ func TestIdleConnectionsHoldNoBuffers(t *testing.T) {
 	t.Logf("%d bytes for each end", each)
 	if each > 48<<10 {
 		t.Errorf("an idle end holds %d bytes", each)
+	}
+}
+
+func TestPeerThatStopsInAFrameHoldsLittle(t *testing.T) {
+	const conns, limit = 20, 128 << 10
+	data := pattern(1000)
+	first, second := fpdu(header{op: opSend, msn: 1, last: true}, nil), fpdu(header{op: opSend, msn: 2, last: true}, data)
+	var finish []func()
+	before := heap()
+	for i := range conns {
+		qp, remote := open(t, New(&Config{CRC: true}))
+		buf, cut := make([]byte, len(data)), 1+i*50
+		qp.recv(nil)
+		qp.recv(buf)
+		remote.send(first, second[:cut])
+		qp.expect(verbs.StatusSuccess)
+		finish = append(finish, func() {
+			remote.send(second[cut:])
+			if qp.expect(verbs.StatusSuccess); !bytes.Equal(buf, data) {
+				t.Errorf("a frame that paused at byte %d changed", cut)
+			}
+		})
+	}
+	for start := time.Now(); heap()-before > conns*limit; { // until the readers sleep
+		if time.Since(start) > patience/2 {
+			t.Fatalf("each connection holds %d bytes", (heap()-before)/conns)
+		}
+	}
+	for _, f := range finish {
+		f()
 	}
 }

@@ -79,7 +79,7 @@ func (s *rawSocket) readOnce(fd uintptr) bool {
 			if s.policy.Again() {
 				continue
 			}
-			s.in.consume(0) // so as not to sleep on an empty buffer
+			s.in.park()
 			return false
 		case err != nil:
 			s.readErr = os.NewSyscallError("read", err)

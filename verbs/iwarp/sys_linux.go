@@ -2,11 +2,24 @@ package iwarp
 
 import (
 	"math"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/xprtrdma/xprtrdma/internal/race"
 )
+
+var ioOrder atomic.Uint32
+
+// orderIO tells the race detector that a write precedes the read that gets its
+// bytes, as package syscall does for the calls that it wraps.
+func orderIO() {
+	if race.Enabled {
+		ioOrder.Add(1)
+	}
+}
 
 // The socket calls here are cheaper than read and writev, which pass through the file layer.
 

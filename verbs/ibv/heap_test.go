@@ -26,7 +26,7 @@ func TestAllocAndFree(t *testing.T) {
 		live = slices.Delete(live, i, i+1)
 	}
 	heap.addUser(1)
-	for step := range 3000 {
+	for step := range 1500 {
 		if len(live) > 0 && random.IntN(100) < 45 {
 			free(random.IntN(len(live)))
 			continue

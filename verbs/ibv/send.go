@@ -64,6 +64,11 @@ func ringSize(depth int) int { return 1 << bits.Len(uint(depth-1)) }
 
 func (s *sendQueue) init(depth int) {
 	s.ring, s.batch = make([]sendWQE, ringSize(depth)), new(sendBatch)
+	// Most requests have one buffer. A slot that needs more grows once.
+	sgls, holds := make([][]byte, len(s.ring)), make([]hold, len(s.ring))
+	for i := range s.ring {
+		s.ring[i].sgl, s.ring[i].holds = sgls[i:i:i+1], holds[i:i:i+1]
+	}
 }
 
 func (s *sendQueue) at(n uint64) *sendWQE { return &s.ring[n&uint64(len(s.ring)-1)] }

@@ -30,6 +30,9 @@ func (c *Client) recoverCalls(cc *clientConn, cause error) {
 	if c.closed {
 		lost = errClientClosed
 	}
+	if cc.replied {
+		c.attempts = 0 // those made beside a working connection do not count
+	}
 
 	var again []*rpc
 	for r := range c.calls.all {

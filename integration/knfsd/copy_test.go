@@ -5,6 +5,7 @@ package knfsd_test
 import (
 	"bytes"
 	"crypto/md5"
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -17,11 +18,11 @@ import (
 
 // noise returns bytes that differ for each size.
 func noise(size int) []byte {
-	b := make([]byte, size)
-	var seed [32]byte
-	copy(seed[:], fmt.Sprint(size))
-	_, _ = rand.NewChaCha8(seed).Read(b) // It never fails.
-	return b
+	b := make([]byte, 0, size+8)
+	for r := rand.NewPCG(uint64(size), 0); len(b) < size; {
+		b = binary.LittleEndian.AppendUint64(b, r.Uint64())
+	}
+	return b[:size]
 }
 
 // checkFile compares a file in c.dir with want, by a checksum made in the guest.

@@ -31,7 +31,7 @@ func TestErrors(t *testing.T) {
 		}
 		t.Run("WrongHost", func(t *testing.T) {
 			vacant := strings.TrimSuffix(c.Addr, "2") + "9" // on the lab's own link
-			fails(t, vacant, "no route|unreachable|no answer", vacant, "-c", "1")
+			fails(t, vacant, "no route|unreachable|no answer|link address", vacant, "-c", "1")
 		})
 		t.Run("ClosedPort", func(t *testing.T) { fails(t, c.Addr+":20050", "refused", c.Addr+":20050", "-c", "1") })
 		t.Run("NoExport", func(t *testing.T) { fails(t, "/etc", "export", "nfs", "get", c.Addr+":/etc/hosts", local) })

@@ -10,33 +10,34 @@ import (
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 )
 
+// The other packages exercise the guests. These tests boot none.
 func TestMain(m *testing.M) { lab.Main(m) }
 
-func TestHarness(t *testing.T) {
-	lab.Each(t, func(t *testing.T, g *lab.Guest) {
-		if out, status := g.Start(t, "echo -n \"it's\"; false; echo on").Wait(t); out != "it's" || status != 1 {
-			t.Errorf("got %q, %d", out, status)
+func TestNamespaceIsPrivate(t *testing.T) {
+	links, err := net.Interfaces()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, link := range links {
+		if link.Flags&net.FlagUp != 0 && link.Name != "lo" {
+			t.Errorf("the tests can reach %s", link.Name)
 		}
-		g.Start(t, "echo up; sleep 1000").WaitFor(t, "up")
-		if got := lab.Run(t, "id", "-u"); got != "65534" {
-			t.Error(got)
+	}
+}
+
+func TestProgramsHaveNoPrivilege(t *testing.T) {
+	status := lab.Run(t, "cat", "/proc/self/status")
+	for _, want := range []string{"Uid:\t65534\t65534", "CapEff:\t0000000000000000"} {
+		if !strings.Contains(status, want) {
+			t.Errorf("no %q in\n%s", want, status)
 		}
-		g.SetMTU(t, 1500)
-		t.Log(g.Run(t, "ibv_devinfo | grep mtu; ip a show eth0; %s -c 'echo hi'", g.Install(t, "/bin/dash")))
-		c := g.Capture(t)
-		tr := g.Trace(t, "rpcrdma:*")
-		g.Run(t, "mount -t nfs -o vers=3,proto=rdma,port=20049 %s:/export /mnt; umount /mnt", g.Addr)
-		ev := tr.Stop(t)
-		t.Log(len(ev), ev[len(ev)/2])
-		conn, err := net.Dial("tcp", net.JoinHostPort(g.Addr6, "2049"))
-		if err != nil {
-			t.Fatal(err)
-		}
-		conn.Close()
-		t.Log(c.Decode(t, "tcp", "tcp.dstport", "ip.src"))
-		t.Log(g.Drop(t, 100)())
-		if strings.Contains(g.KernelLog(t), "Linux version") {
-			t.Error("log")
-		}
-	})
+	}
+}
+
+func TestQuote(t *testing.T) {
+	words := []string{"it's", `"$HOME" \ *`, "", "a\nb", "end"}
+	p := lab.Start(t, "sh", "-c", "printf '%s|' "+lab.Quote(words...)+"; exit 3")
+	if got, status := p.Wait(t); got != strings.Join(words, "|")+"|" || status != 3 {
+		t.Errorf("got %q and status %d", got, status)
+	}
 }

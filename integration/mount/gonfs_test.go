@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -16,7 +17,10 @@ import (
 	"github.com/willscott/go-nfs/helpers"
 
 	"github.com/xprtrdma/xprtrdma/integration/lab"
+	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
+	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
+	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
@@ -79,4 +83,46 @@ func TestGoNFSRunsCallsAtOnce(t *testing.T) {
 		}
 		m.checkHealthy(t, 1)
 	})
+}
+
+// A slowHandler takes 10 ms over each call.
+type slowHandler struct{ nfs.Handler }
+
+func (h slowHandler) FromHandle(handle []byte) (billy.Filesystem, []string, error) {
+	time.Sleep(10 * time.Millisecond)
+	return h.Handler.FromHandle(handle)
+}
+
+// BenchmarkSlowGoNFS times a burst of GETATTRs on one connection. It needs no guest.
+func BenchmarkSlowGoNFS(b *testing.B) {
+	fs, p := osfs.New(b.TempDir()), iwarp.New(nil)
+	handler := slowHandler{helpers.NewCachingHandler(helpers.NewNullAuthHandler(fs), 16)}
+	l, err := xprt.Listen(b.Context(), p, "127.0.0.1:0")
+	if err != nil {
+		b.Fatal(err)
+	}
+	rdma := stream.Listen(l, &stream.Config{Binding: nfsbind.New(nil)})
+	serve(b, func() error { return nfs.Serve(rdma, handler) }, rdma.Close)
+	conn, err := xprt.Dial(b.Context(), p, rdma.Addr().String(), nil)
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer conn.Close()
+	client, root := oncrpc.NewClient(conn, 100003, 3, nil), handler.ToHandle(fs, nil)
+	for _, calls := range []int{1, 32} {
+		b.Run(fmt.Sprint("calls=", calls), func(b *testing.B) {
+			for b.Loop() {
+				var burst sync.WaitGroup
+				for range calls {
+					burst.Go(func() {
+						var status uint32
+						if err := client.Call(b.Context(), 1, &root, &status); err != nil || status != 0 {
+							b.Errorf("GETATTR: status %d, %v", status, err)
+						}
+					})
+				}
+				burst.Wait()
+			}
+		})
+	}
 }

@@ -139,7 +139,7 @@ func listenTCP(t *testing.T, g *lab.Guest, port int) net.Listener {
 }
 
 // serve runs a server, and stops it when the test ends.
-func serve(t *testing.T, run, stop func() error) {
+func serve(t testing.TB, run, stop func() error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)

@@ -111,7 +111,8 @@ func (r *Request) Payload(offset int) (data []byte, next int, err error) {
 // after Done. It comes from the server's memory budget, and a NIC can send it
 // without registering it. It may hold another call's bytes, so send only what
 // you have written. The error matches [ErrTooLarge] if the call offered no
-// room for a reply that large.
+// room for a reply that large. Outside a Server, Alloc is make, and knows of no
+// room: check [Request.MaxReply] first.
 func (r *Response) Alloc(size int) ([]byte, error) {
 	switch {
 	case size < 0 || r.pool != nil && size > r.room || size > maxMaxMessage:

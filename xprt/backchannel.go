@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/trace"
@@ -67,15 +68,17 @@ type backchannel struct {
 }
 
 type backCall struct {
-	call   *Call // nil once cancelled
-	size   int
-	result chan outcome
+	call    *Call // nil once cancelled
+	size    int
+	result  chan outcome
+	overdue *time.Timer // set once cancelled
 }
 
 // RoundTrip makes a call to the client, on the backchannel. The call and its
 // reply must fit inline, and the client must have said that it takes such
 // calls, as NFSv4.1 does with CREATE_SESSION. A call is never sent again,
-// because only the client can reconnect.
+// because only the client can reconnect. A cancelled call keeps its credit, so
+// the connection ends if that is still unanswered after 60 s.
 func (c *ServerConn) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
 	size, err := measure(call, maxMaxMessage)
 	if err != nil {
@@ -150,7 +153,8 @@ func (c *ServerConn) cancelBackCall(bc *backCall, err error) (*Reply, error) {
 		delete(b.calls, word(bc.call.Msg))
 		return nil, err
 	}
-	bc.call = nil
+	qp := c.qp
+	bc.call, bc.overdue = nil, time.AfterFunc(abandonTimeout, func() { qp.Disconnect(errAbandoned) })
 	return nil, sentError{err}
 }
 
@@ -167,6 +171,7 @@ func (c *ServerConn) backchannelReply(h *rpcrdma.Header, msg []byte) {
 	b.credits = int(min(h.Credits, backCredits))
 	switch {
 	case bc.call == nil:
+		bc.overdue.Stop()
 	case h.Proc == rpcrdma.ProcError:
 		bc.result <- outcome{err: sentError{refusal(h)}}
 	default:

@@ -24,7 +24,7 @@ const (
 
 var (
 	errUnmapStalled = fmt.Errorf("a cancelled call's keys were not invalidated within %v", unmapTimeout)
-	errAbandoned    = fmt.Errorf("the server did not answer a cancelled call within %v", abandonTimeout)
+	errAbandoned    = fmt.Errorf("the peer did not answer a cancelled call within %v", abandonTimeout)
 )
 
 // A canceller is the part of a Client that ends calls early. One timer serves

@@ -50,6 +50,7 @@ type clientConn struct {
 
 func (cc *clientConn) Lock()   { cc.client.mu.Lock() }
 func (cc *clientConn) Unlock() { cc.client.unlock() }
+func (cc *clientConn) trim()   { cc.client.free = nil }
 
 // connect adds a connection. No lock may be held.
 func (c *Client) connect(ctx context.Context) error {

@@ -3,6 +3,7 @@ package xprt_test
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -10,6 +11,7 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+	"weak"
 
 	"github.com/xprtrdma/xprtrdma/internal/faulty"
 	"github.com/xprtrdma/xprtrdma/internal/simnet"
@@ -328,5 +330,52 @@ func TestAttemptsBesideLiveConnection(t *testing.T) {
 		refuse.Store(false)
 		close(g.open)
 		e.must(await(e, ended).err)
+	})
+}
+
+// A client may drop a callback, which must not cost the backchannel its credit for good.
+func TestAbandonedCallback(t *testing.T) {
+	inBubble(t, func(e *env) {
+		server := &xprt.Server{}
+		p := e.rawClient(e.serve(server), usualPrivate)
+		p.null()
+		conn := server.Conns()[0]
+		giveUp := func(xid uint32) {
+			_, err := conn.RoundTrip(e.ctx, &xprt.Call{Msg: callMsg(xid, testprog.Null), Deadline: time.Now().Add(time.Second)})
+			e.wantError(err, context.DeadlineExceeded, xprt.ErrMayHaveRun)
+			p.receive()
+		}
+		giveUp(1)
+		p.send(header(1), replyMsg(1)) // late, but in time
+		time.Sleep(time.Hour)
+		giveUp(2)
+		e.takes(time.Minute, time.Minute, func() { await(e, conn.Context().Done()) })
+	})
+}
+
+func TestIdleConnectionForgetsBurst(t *testing.T) {
+	inBubble(t, func(e *env) {
+		const depth = 64
+		msgs := make(chan weak.Pointer[byte], depth+1)
+		c := e.dial(e.serve(&xprt.Server{Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+			msgs <- weak.Make(&req.Msg[0])
+			time.Sleep(time.Millisecond)
+			new(testprog.Handler).ServeRPC(ctx, req, resp)
+		})}), nil)
+		e.call(c, testprog.Null, 0)
+		for range depth {
+			e.start(e.ctx, c, testprog.NewCall(testprog.Sink, 4000).Prepare(c.NextXID()))
+		}
+		time.Sleep(time.Minute)
+		runtime.GC()
+		kept := 0
+		for range depth + 1 {
+			if await(e, msgs).Value() != nil {
+				kept++
+			}
+		}
+		if kept > depth/8 {
+			e.Errorf("the server keeps the buffers of %d calls", kept)
+		}
 	})
 }

@@ -60,6 +60,9 @@ type endpointOwner interface {
 
 	// received handles a message and must repost its Receive. No lock is held.
 	received(wr *verbs.RecvWR, wc *verbs.WC)
+
+	// trim lets go of the calls kept for reuse, when the connection is idle.
+	trim()
 }
 
 // init runs the application's sampler, so no lock may be held.
@@ -245,6 +248,7 @@ func (e *endpoint) tick(probe bool) {
 		e.fail(errSilentPeer)
 	default:
 		e.sq.Trim()
+		e.owner.trim()
 		if probe {
 			e.probing = true
 			e.probe(e.peerReads, (*probeWaiter)(e))

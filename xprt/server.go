@@ -68,7 +68,8 @@ type Server struct {
 	HandshakeTimeout time.Duration
 
 	// IOTimeout is how long a peer may take to serve one call's Reads or to take
-	// its Writes, before it is disconnected. The default is 30 s.
+	// its Writes, before it is disconnected. The default is 30 s. A keep-alive
+	// probe can wait behind that data, so raise both sides' KeepAlive with it.
 	IOTimeout time.Duration
 
 	// KeepAlive is as in [Config]. The default is 15 s.

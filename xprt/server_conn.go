@@ -47,6 +47,7 @@ type serverSide struct{ *ServerConn }
 
 func (c serverSide) Lock()   { c.mu.Lock() }
 func (c serverSide) Unlock() { c.unlock(false) }
+func (c serverSide) trim()   { c.free = nil }
 
 // Info describes the connection.
 func (c *ServerConn) Info() ConnInfo { return c.connInfo(c.credits) }

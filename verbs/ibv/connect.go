@@ -98,8 +98,10 @@ func (p *Provider) findRoute(ctx context.Context, id *cmID, to netip.AddrPort) e
 	var errno syscall.Errno
 	switch {
 	case err == nil:
-	case !errors.As(err, &errno), errno == syscall.ETIMEDOUT, errno == syscall.EHOSTUNREACH:
+	case ctx.Err() != nil, !errors.As(err, &errno):
 		return stepError(fmt.Sprint("find the link address of ", to.Addr()), err)
+	case errno == syscall.ETIMEDOUT, errno == syscall.EHOSTUNREACH:
+		return fmt.Errorf("ibv: no answer from %v: check the address, and that ping reaches it: %w", to.Addr(), err)
 	default:
 		return noDevice("reaches %v (%v): compare `ip route get %[1]v` with `rdma link`", to.Addr(), err)
 	}

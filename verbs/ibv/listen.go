@@ -99,10 +99,8 @@ func (l *listener) add(addr netip.AddrPort) (port uint16, err error) {
 }
 
 func (l *listener) listenOn(id *cmID, addr netip.AddrPort) error {
-	// REUSEADDR lets a new listener have the port while old connections last.
-	err := errors.Join(setOption(id, C.RDMA_OPTION_ID_AFONLY, int32(1)), setOption(id, C.RDMA_OPTION_ID_REUSEADDR, int32(1)))
-	if err != nil {
-		return stepError("set a listener's options", err)
+	if err := setOption(id, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
+		return stepError("keep a listener to one address family", err)
 	}
 	if err := l.provider.setTrafficClass(id); err != nil {
 		return err

@@ -48,6 +48,7 @@ linters:
             - github.com/xprtrdma/xprtrdma/verbs/ibv/internal/
             - github.com/xprtrdma/xprtrdma/internal/loopback$
             - github.com/xprtrdma/xprtrdma/internal/packetio$
+            - github.com/xprtrdma/xprtrdma/internal/rxewindows$
             - github.com/xprtrdma/xprtrdma/internal/bufpool$
             - github.com/xprtrdma/xprtrdma/internal/race$
         above-providers:

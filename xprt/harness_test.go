@@ -14,6 +14,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/rxewindows"
 	"github.com/xprtrdma/xprtrdma/internal/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
@@ -39,11 +40,13 @@ type network struct {
 // address of an RDMA device, only that device.
 func networks() []network {
 	if host := os.Getenv("XPRTRDMA_TEST_IBV"); host != "" {
-		cfg := &ibv.Config{}
-		if os.Getenv("XPRTRDMA_TEST_IBV_MODE") == "windows" {
-			cfg.Registration = ibv.UnsafeWindows
-		}
-		return []network{{"ibv", func(bool) (verbs.Provider, string) { return ibv.New(cfg), host }}}
+		return []network{{"ibv", func(bool) (verbs.Provider, string) {
+			p := ibv.New(nil)
+			if os.Getenv("XPRTRDMA_TEST_IBV_MODE") == "windows" {
+				rxewindows.Allow(p)
+			}
+			return p, host
+		}}}
 	}
 	size := func(tiny bool, n int) int {
 		if tiny {

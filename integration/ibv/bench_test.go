@@ -23,6 +23,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/internal/nfs3"
+	"github.com/xprtrdma/xprtrdma/internal/rxewindows"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
@@ -53,17 +54,18 @@ func TestCompareReads(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		g.Run(t, "head -c %d /dev/zero >/export/%s; mount -t nfs -o vers=3,proto=rdma,port=20049,nolock %s:/export /mnt", benchSize, benchFile, g.Addr)
 		defer g.Run(t, "umount /mnt; rm /export/%s", benchFile)
-		modes := map[string]ibv.Registration{"per-call": ibv.NoWindows}
+		modes := map[string]*ibv.Provider{"per-call": ibv.New(&ibv.Config{NoWindows: true})}
 		if g.Driver == "rxe" {
-			modes["windows"] = ibv.UnsafeWindows
+			modes["windows"] = ibv.New(nil)
+			rxewindows.Allow(modes["windows"])
 		}
 		for _, c := range []struct{ size, depth int }{{4 << 10, 1}, {4 << 10, 16}, {1 << 20, 1}, {1 << 20, 4}} {
 			var linux []float64
 			ours := make(map[string][]cost)
 			for range benchRounds {
 				linux = append(linux, fio(t, g, c.size, c.depth))
-				for name, mode := range modes {
-					ours[name] = append(ours[name], read(t, g, mode, c.size, c.depth))
+				for name, p := range modes {
+					ours[name] = append(ours[name], read(t, g, p, c.size, c.depth))
 				}
 			}
 			slices.Sort(linux)
@@ -92,8 +94,8 @@ func fio(t *testing.T, g *lab.Guest, size, depth int) (rate float64) {
 // A cost is calls a second, and what each takes.
 type cost struct{ rate, syscalls, cgoCalls float64 }
 
-func read(t *testing.T, g *lab.Guest, mode ibv.Registration, size, depth int) cost {
-	ctx, p := t.Context(), ibv.New(&ibv.Config{Registration: mode})
+func read(t *testing.T, g *lab.Guest, p *ibv.Provider, size, depth int) cost {
+	ctx := t.Context()
 	mount, err := (&nfs3.Mounter{Server: netip.MustParseAddr(g.Addr), Cred: &oncrpc.AuthSys{}}).Mount(ctx, "/export")
 	must(t, err)
 	var buffers [][]byte

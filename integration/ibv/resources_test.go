@@ -17,6 +17,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/internal/load"
+	"github.com/xprtrdma/xprtrdma/internal/rxewindows"
 	"github.com/xprtrdma/xprtrdma/internal/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
@@ -86,7 +87,8 @@ func TestThousandConnections(t *testing.T) {
 	inGuests(t, func(t *testing.T, g *lab.Guest) {
 		defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 		// On rxe, half of them use windows.
-		providers := []verbs.Provider{ibv.New(nil), ibv.New(&ibv.Config{Registration: ibv.UnsafeWindows})}
+		providers := []verbs.Provider{ibv.New(nil), ibv.New(nil)}
+		rxewindows.Allow(providers[1])
 		run := func(each int) {
 			s, addr, _ := serve(t, providers[0], g.Addr)
 			defer s.Close()
@@ -161,6 +163,7 @@ func TestLinkDelete(t *testing.T) {
 			g.Run(t, "rdma link add %s type %s netdev eth0", g.Device, g.Driver)
 		}
 		p := ibv.New(nil)
+		_, everywhere, _ := serve(t, p, "")
 		s, addr, stopped := serve(t, p, g.Addr)
 		ended := traffic(t, p, addr)
 		replace()
@@ -170,13 +173,11 @@ func TestLinkDelete(t *testing.T) {
 		}
 		s.Close()
 
-		for last := range 2 {
-			s, addr, _ = serve(t, p, g.Addr)
-			must(t, echo(t.Context(), p, addr, load.Config{Count: 3}))
-			if s.Close(); last == 0 {
-				replace()
-			}
-		}
+		// A listener on every address takes up each new device.
+		addr = strings.Replace(everywhere, "[::]", g.Addr, 1)
+		must(t, echo(t.Context(), p, addr, load.Config{Count: 3}))
+		replace()
+		must(t, echo(t.Context(), p, addr, load.Config{Count: 3}))
 	})
 }
 

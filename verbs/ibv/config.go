@@ -16,8 +16,9 @@ type Config struct {
 	// before a sleep while completions follow each other closely.
 	NoPolling bool
 
-	// Registration says how buffers are opened to the peer.
-	Registration Registration
+	// NoWindows registers each buffer that is opened to the peer, even on a
+	// device whose type 2 memory windows are sound.
+	NoWindows bool
 
 	// TrafficClass is the IP traffic class (DSCP << 2 | ECN) on RoCE and iWARP,
 	// and the QoS class on InfiniBand. Zero keeps the system's default.
@@ -33,21 +34,13 @@ type Config struct {
 	CompletionVectors []int
 }
 
-// A Registration is a way to open buffers to the peer.
-type Registration uint8
+// A windowPolicy says when memory windows are used.
+type windowPolicy uint8
 
 const (
-	// Automatic uses type 2 memory windows if the device has sound ones, and
-	// one registration for each mapped buffer if not.
-	Automatic Registration = iota
-
-	// NoWindows uses one registration for each mapped buffer on every device.
-	NoWindows
-
-	// UnsafeWindows uses windows on rxe too. It is for tests only: rxe does not
-	// enforce a window's bounds, and a peer that invalidates a window twice
-	// crashes the kernel.
-	UnsafeWindows
+	automatic     windowPolicy = iota // windows if the device has sound ones
+	noWindows                         // one registration for each mapped buffer
+	unsafeWindows                     // windows on rxe too; see package rxewindows
 )
 
 const (
@@ -56,9 +49,6 @@ const (
 )
 
 func (c *Config) validate() error {
-	if c.Registration > UnsafeWindows {
-		return fmt.Errorf("ibv: Config.Registration is %d: use Automatic, NoWindows or UnsafeWindows", c.Registration)
-	}
 	if longest := ackTimeoutUnit << maxACKExponent; c.ACKTimeout < 0 || c.ACKTimeout > longest {
 		return fmt.Errorf("ibv: Config.ACKTimeout is %v: it must be between 0 and %v", c.ACKTimeout, longest)
 	}

@@ -58,13 +58,13 @@ func findTarget(t *testing.T) target {
 // eachMode runs f in each registration mode that the device has.
 func eachMode(t *testing.T, f func(t *testing.T, d target, p *Provider)) {
 	d := findTarget(t)
-	t.Run("per-call", func(t *testing.T) { f(t, d, New(&Config{Registration: NoWindows})) })
-	mode := Automatic
+	t.Run("per-call", func(t *testing.T) { f(t, d, New(&Config{NoWindows: true})) })
+	p := New(nil)
 	if os.Getenv(envUnsafe) != "" {
-		mode = UnsafeWindows
+		p.mode = unsafeWindows
 	}
-	if windows, _ := d.useWindows(mode); windows {
-		t.Run("windows", func(t *testing.T) { f(t, d, New(&Config{Registration: mode})) })
+	if windows, _ := d.useWindows(p.mode); windows {
+		t.Run("windows", func(t *testing.T) { f(t, d, p) })
 	}
 }
 
@@ -79,7 +79,7 @@ func TestConformance(t *testing.T) {
 // defects names the cases that a software device fails by its own fault.
 func (d target) defects(p *Provider) map[string]string {
 	skip := make(map[string]string)
-	if windows, _ := d.useWindows(p.cfg.Registration); windows && d.rxe {
+	if windows, _ := d.useWindows(p.mode); windows && d.rxe {
 		const noBounds = "rxe does not enforce a window's bounds"
 		skip["Keys/WriteBounds"], skip["Keys/ReadBounds"], skip["Keys/AtomicBounds"] = noBounds, noBounds, noBounds
 	}

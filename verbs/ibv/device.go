@@ -40,13 +40,13 @@ func queryTraits(context *C.struct_ibv_context) (traits, error) {
 }
 
 // useWindows chooses the registration mode. Without windows it says why.
-func (t *traits) useWindows(want Registration) (windows bool, note string) {
+func (t *traits) useWindows(want windowPolicy) (windows bool, note string) {
 	switch {
-	case want == NoWindows:
+	case want == noWindows:
 		return false, ""
 	case t.iwarp || t.attr.device_cap_flags&C.IBV_DEVICE_MEM_WINDOW_TYPE_2B == 0:
 		return false, t.name + " has no usable type 2B memory windows"
-	case t.rxe && want == UnsafeWindows, t.attr.vendor_id == vendorMellanox:
+	case t.rxe && want == unsafeWindows, t.attr.vendor_id == vendorMellanox:
 		return true, ""
 	case t.rxe:
 		return false, t.name + " does not enforce the bounds of memory windows"
@@ -215,7 +215,7 @@ func describe(dev *C.struct_ibv_device) (Device, error) {
 	if err != nil {
 		return Device{}, err
 	}
-	windows, note := t.useWindows(Automatic)
+	windows, note := t.useWindows(automatic)
 	d := Device{Name: t.name, Link: "InfiniBand", Registration: registrationName(windows), Note: note}
 	if !t.rxe && !t.siw {
 		d.Firmware = C.GoString(&t.attr.fw_ver[0])

@@ -59,7 +59,6 @@ func TestNoDevice(t *testing.T) {
 
 func TestBadConfig(t *testing.T) {
 	for field, cfg := range map[string]*Config{
-		"Registration":      {Registration: 9},
 		"ACKTimeout":        {ACKTimeout: -1},
 		"CompletionVectors": {CompletionVectors: []int{-1}},
 	} {
@@ -88,19 +87,19 @@ func TestUseWindows(t *testing.T) {
 	}
 	for _, c := range []struct {
 		traits
-		mode Registration
+		mode windowPolicy
 		want bool
 	}{
-		{card(vendorMellanox, type2B), Automatic, true},
-		{card(vendorMellanox, type2B), NoWindows, false},
-		{card(vendorMellanox, 0), Automatic, false},
-		{card(0x8086, type2B), Automatic, false},
-		{card(vendorRXE, type2B), Automatic, false},
-		{card(vendorRXE, type2B), UnsafeWindows, true},
-		{card(vendorSIW, 0), UnsafeWindows, false},
+		{card(vendorMellanox, type2B), automatic, true},
+		{card(vendorMellanox, type2B), noWindows, false},
+		{card(vendorMellanox, 0), automatic, false},
+		{card(0x8086, type2B), automatic, false},
+		{card(vendorRXE, type2B), automatic, false},
+		{card(vendorRXE, type2B), unsafeWindows, true},
+		{card(vendorSIW, 0), unsafeWindows, false},
 	} {
 		got, note := c.useWindows(c.mode)
-		if got != c.want || (note == "") != (got || c.mode == NoWindows) {
+		if got != c.want || (note == "") != (got || c.mode == noWindows) {
 			t.Errorf("vendor %s in mode %d: windows %v with note %q, want %v", c.name, c.mode, got, note, c.want)
 		}
 	}

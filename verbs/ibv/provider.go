@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/xprtrdma/xprtrdma/internal/rxewindows"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -17,11 +18,16 @@ var ErrNoDevice = errors.New("no RDMA device")
 // queues and registrations only for its connections and listeners, and so needs
 // no Close.
 type Provider struct {
-	cfg Config
-	sys system
+	cfg  Config
+	mode windowPolicy
+	sys  system
 }
 
 var _ verbs.DatagramProvider = (*Provider)(nil)
+
+func init() {
+	rxewindows.Allow = func(p verbs.Provider) { p.(*Provider).mode = unsafeWindows }
+}
 
 // New returns a provider. cfg may be nil. New touches no device: a missing
 // device and a bad setting are reported by Resolve and Listen.
@@ -30,6 +36,9 @@ func New(cfg *Config) *Provider {
 	if cfg != nil {
 		p.cfg = *cfg
 		p.cfg.CompletionVectors = slices.Clone(cfg.CompletionVectors)
+	}
+	if p.cfg.NoWindows {
+		p.mode = noWindows
 	}
 	return p
 }

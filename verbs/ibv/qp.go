@@ -84,7 +84,7 @@ func (p *Provider) newQP(id *cmID) *qp {
 	q.poller.policy.Off = p.cfg.NoPolling
 	cq := firstCQ + lastCQ.Add(2)
 	q.info = verbs.Info{Provider: p, LocalAddr: id.localAddr(), RemoteAddr: id.remoteAddr(), SendCQ: cq - 1, RecvCQ: cq}
-	q.windows, q.info.Note = q.dev.useWindows(p.cfg.Registration)
+	q.windows, q.info.Note = q.dev.useWindows(p.mode)
 	q.info.Registration = registrationName(q.windows)
 	return q
 }

@@ -74,9 +74,5 @@ func (c *Config) iwarp() *iwarp.Provider {
 }
 
 func (c *Config) ibv() *ibv.Provider {
-	cfg := ibv.Config{Source: c.Source, NoPolling: c.NoPolling}
-	if c.NoWindows {
-		cfg.Registration = ibv.NoWindows
-	}
-	return ibv.New(&cfg)
+	return ibv.New(&ibv.Config{Source: c.Source, NoPolling: c.NoPolling, NoWindows: c.NoWindows})
 }

@@ -36,6 +36,7 @@ type listener struct {
 
 // Listen implements [verbs.Provider].
 func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, error) {
+	p = p.usable()
 	if p.cfgErr != nil {
 		return nil, p.cfgErr
 	}

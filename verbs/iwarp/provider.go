@@ -84,7 +84,7 @@ func (c *Config) complete() error {
 }
 
 // A Provider implements [verbs.Provider]. It holds only settings, so it needs
-// no closing, and is safe for concurrent use.
+// no closing, and is safe for concurrent use. Its zero value has the defaults.
 type Provider struct {
 	cfg       Config
 	cfgErr    error
@@ -102,6 +102,14 @@ func New(cfg *Config) *Provider {
 	return p
 }
 
+// usable returns p, or for the zero Provider one with the defaults.
+func (p *Provider) usable() *Provider {
+	if p.newSocket == nil {
+		return New(nil)
+	}
+	return p
+}
+
 // Name returns "iwarp".
 func (p *Provider) Name() string { return "iwarp" }
 
@@ -114,6 +122,7 @@ func (p *Provider) Free([]byte) {}
 // Resolve makes the TCP connection, and leaves MPA to the queue pair's Connect.
 // If the port is closed, the error matches [verbs.ErrRefused].
 func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	p = p.usable()
 	if p.cfgErr != nil {
 		return nil, p.cfgErr
 	}

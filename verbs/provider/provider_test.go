@@ -16,6 +16,8 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
+	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
 )
 
@@ -29,6 +31,25 @@ func TestNew(t *testing.T) {
 	}
 	if _, err := New("tcp\n", nil); err == nil || !strings.Contains(err.Error(), `"tcp\n": the providers are auto, roce`) {
 		t.Errorf("an unknown name gives %v", err)
+	}
+}
+
+func TestZeroProvidersWork(t *testing.T) {
+	providers := []verbs.Provider{new(iwarp.Provider)}
+	if runtime.GOOS == "linux" {
+		providers = append(providers, new(roce.Provider))
+	}
+	for _, p := range providers {
+		l, err := p.Listen(t.Context(), loopback.Addr().String()+":0")
+		if err != nil {
+			t.Fatalf("%s: %v", p.Name(), err)
+		}
+		defer l.Close()
+		qp, err := p.Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
+		if err != nil {
+			t.Fatalf("%s: %v", p.Name(), err)
+		}
+		qp.Close()
 	}
 }
 

@@ -21,6 +21,7 @@ type datagramQP struct {
 // OpenDatagram implements [verbs.DatagramProvider]. If local is the zero Addr,
 // it is [Config.Source]. The MTU is that of the address's link.
 func (p *Provider) OpenDatagram(ctx context.Context, local netip.Addr, qkey uint32, cfg verbs.QPConfig) (verbs.DatagramQP, error) {
+	p = p.usable()
 	local = cmp.Or(local.Unmap(), p.cfg.Source)
 	var n *nic
 	mtu, err := p.linkMTU(local)

@@ -18,6 +18,7 @@ import (
 // Resolve implements [verbs.Provider]. It opens the socket but sends nothing.
 // Of a host's addresses it prefers the family of [Config.Source], or else IPv4.
 func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	p = p.usable()
 	host, port, err := splitAddr(addr)
 	if err != nil {
 		return nil, fmt.Errorf("roce: %w", err)
@@ -113,6 +114,7 @@ func (p *Provider) route(ctx context.Context, host string) (n *nic, peer netip.A
 // or without a port. It returns nil if one does, whatever listens there. It
 // asks to end a connection that does not exist, which changes nothing.
 func (p *Provider) Probe(ctx context.Context, addr string) error {
+	p = p.usable()
 	host, _, err := net.SplitHostPort(addr)
 	if err != nil {
 		host = addr

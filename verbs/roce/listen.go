@@ -34,6 +34,7 @@ type listener struct {
 // the host has at the time, except link-local ones. Those on which UDP port 4791
 // is taken are left out, and named in the listener's [verbs.Info.Note].
 func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, error) {
+	p = p.usable()
 	host, port, err := splitAddr(addr)
 	if err != nil {
 		return nil, fmt.Errorf("roce: %w", err)

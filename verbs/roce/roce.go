@@ -97,7 +97,7 @@ func (c Config) withDefaults() (Config, error) {
 }
 
 // A Provider implements [verbs.DatagramProvider]. It holds no resources of its
-// own, and is safe for concurrent use.
+// own, and is safe for concurrent use. Its zero value has the default settings.
 type Provider struct {
 	cfg     Config
 	invalid error // what is wrong with cfg
@@ -115,6 +115,14 @@ func init() {
 func New(cfg *Config) *Provider {
 	p := &Provider{network: packetio.Host{}}
 	p.cfg, p.invalid = cmp.Or(cfg, new(Config)).withDefaults()
+	return p
+}
+
+// usable returns p, or for the zero Provider one with the defaults.
+func (p *Provider) usable() *Provider {
+	if p.network == nil {
+		return New(nil)
+	}
 	return p
 }
 

@@ -56,6 +56,9 @@ var errClientClosed = fmt.Errorf("xprt: the client is closed: %w", net.ErrClosed
 // Dial connects to addr, whose port is 20049 if it has none. cfg may be nil.
 // ctx bounds only this call, which does not retry.
 func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Client, error) {
+	if p == nil {
+		return nil, errNoProvider
+	}
 	settings, err := cfg.withDefaults()
 	if err != nil {
 		return nil, err

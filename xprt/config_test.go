@@ -25,6 +25,13 @@ func TestBadSettingsAreNamed(t *testing.T) {
 			t.Errorf("%s: Dial returned %v", field, err)
 		}
 	}
+	_, dialErr := xprt.Dial(t.Context(), nil, "server", nil)
+	_, listenErr := xprt.Listen(t.Context(), nil, "server")
+	for _, err := range []error{dialErr, listenErr} {
+		if err == nil || !strings.Contains(err.Error(), "provider.Auto") {
+			t.Errorf("a nil provider: %v", err)
+		}
+	}
 	h := &testprog.Handler{}
 	for field, server := range map[string]*xprt.Server{
 		"Handler":      {},

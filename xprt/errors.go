@@ -74,3 +74,5 @@ func errorType(err error) string {
 	}
 	return "_OTHER"
 }
+
+var errNoProvider = errors.New("xprt: the provider is nil; provider.Auto() chooses one")

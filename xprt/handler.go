@@ -61,7 +61,7 @@ type Request struct {
 }
 
 // A Response is an encoded RPC reply. Its zero value works, so one handler can
-// call another.
+// call another; it must then see to it that that response's Done is called.
 type Response struct {
 	// Msg is the reply from its XID on, without its payloads. It starts empty,
 	// with room that append can use. Or set it to a buffer of your own, which

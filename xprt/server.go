@@ -21,6 +21,9 @@ import (
 // Listen waits for connections on addr, whose port is 20049 if it has none.
 // The listener's Info says which provider it got, and why.
 func Listen(ctx context.Context, p verbs.Provider, addr string) (verbs.Listener, error) {
+	if p == nil {
+		return nil, errNoProvider
+	}
 	addr = withPort(addr)
 	l, err := p.Listen(ctx, addr)
 	if err != nil {

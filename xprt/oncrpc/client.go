@@ -64,8 +64,9 @@ type Call struct {
 	Sinks [][]byte
 
 	// MaxResult bounds the encoded result, without what goes to Sinks. A bound
-	// that fits inline saves a memory registration. The default is the bound of
-	// Result's type, or if it has none [Config.MaxResult].
+	// that fits inline saves a memory registration, and only with such a bound
+	// are Sinks filled without a copy. The default is the bound of Result's type,
+	// or if it has none, as with a string or a slice, [Config.MaxResult].
 	MaxResult int
 
 	// AtMostOnce is as in [xprt.Call].
@@ -121,6 +122,9 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 		return invalidCall(err)
 	}
 	reply, err := c.transport.RoundTrip(ctx, raw)
+	if errors.Is(err, xprt.ErrChunk) {
+		return fmt.Errorf("%w; besides its Sinks, the result had room for %d bytes (MaxResult)", err, raw.MaxReply-rpcmsg.MaxReplyHeader)
+	}
 	if err != nil {
 		return err
 	}

@@ -103,6 +103,15 @@ func TestCodecAgreesWithXDR2(t *testing.T) {
 	}
 }
 
+func TestSliceOfNamedBytes(t *testing.T) {
+	type level uint8
+	var got []level
+	msg := marshal(t, []level{1, 2, 3})
+	if err := unmarshal(msg, &got); err != nil || !bytes.Equal(msg, words(3, 0x01020300)) || !reflect.DeepEqual(got, []level{1, 2, 3}) {
+		t.Errorf("encoded as %x, decoded as %v: %v", msg, got, err)
+	}
+}
+
 func TestHostileMessagesBuyLittle(t *testing.T) {
 	type fat struct {
 		Kind uint32        `xdr:"union"`

@@ -8,6 +8,7 @@ import (
 
 	xdr "github.com/rasky/go-xdr/xdr2"
 
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
@@ -53,6 +54,11 @@ func (e *encoder) value(s *shape, v reflect.Value, depth int) error {
 	}
 	switch s.kind {
 	case fixed, opaque:
+		if v.Kind() == reflect.Slice { // xdr2 would copy it twice, and panics if its bytes have a named type
+			err := e.word(v.Len())
+			e.msg = append(append(e.msg, v.Bytes()...), rpcmsg.Padding(v.Len())...)
+			return err
+		}
 		_, err := xdr.Marshal(e, v.Interface())
 		return err
 	case payload:

@@ -14,8 +14,16 @@ var (
 	ErrProgUnavail = errors.New("oncrpc: the server does not have this program (PROG_UNAVAIL)")
 	ErrProcUnavail = errors.New("oncrpc: the server does not have this procedure (PROC_UNAVAIL)")
 	ErrGarbageArgs = errors.New("oncrpc: the server could not decode the arguments (GARBAGE_ARGS)")
-	ErrSystem      = errors.New("oncrpc: the server failed (SYSTEM_ERR)")
+
+	// ErrSystem also matches [xprt.ErrMayHaveRun]: a handler that fails half
+	// way gives it, and so does a gateway that has lost its server.
+	ErrSystem error = systemError{}
 )
+
+type systemError struct{}
+
+func (systemError) Error() string { return "oncrpc: the server failed (SYSTEM_ERR)" }
+func (systemError) Unwrap() error { return xprt.ErrMayHaveRun }
 
 var refusals = [...]error{
 	rpcmsg.ProgUnavail: ErrProgUnavail,

@@ -129,6 +129,8 @@ func TestReplyBound(t *testing.T) {
 		c := NewClient(conn, program, 2, &Config{MaxResult: tc.config})
 		if err := c.Do(t.Context(), &Call{Procedure: 1, Args: make([]byte, tc.size), Result: new([]byte), MaxResult: tc.call}); !errors.Is(err, tc.want) {
 			t.Errorf("%+v: %v", tc, err)
+		} else if tc.want == xprt.ErrChunk && !strings.Contains(err.Error(), "65536 bytes (MaxResult)") {
+			t.Errorf("the error does not name the setting: %v", err)
 		}
 	}
 }
@@ -186,6 +188,7 @@ func TestRepliesFromOtherServers(t *testing.T) {
 		{words(1, 0, 0, 0, 6, 7, 7), xprt.ErrBadReply},
 		{words(1, 0, 0, 0, 0, 7), xprt.ErrBadReply},
 		{words(1, 0, 0), xprt.ErrMayHaveRun},
+		{words(1, 0, 0, 0, rpcmsg.SystemErr), xprt.ErrMayHaveRun},
 	} {
 		result := [2]uint32{1, 1}
 		if err := NewClient(canned(tc.reply), program, 1, nil).Call(t.Context(), 1, nil, &result); !errors.Is(err, tc.want) || result != [2]uint32{} {

@@ -28,7 +28,7 @@ type Server struct {
 	Handler xprt.Handler
 
 	// Accept, if set, refuses a connection by returning an error. Calls to it
-	// run concurrently.
+	// run concurrently. Shutdown and Close close the connection under it.
 	Accept func(net.Conn) error
 
 	// MaxCalls is how many calls of a connection run at once. It is not read
@@ -129,7 +129,9 @@ func (s *Server) refuse(k *link, conn net.Conn, cause error) {
 func (s *Server) serve(k *link, conn net.Conn) {
 	var err error
 	if s.Accept != nil {
+		stop := context.AfterFunc(k.ctx, func() { _ = conn.Close() }) // it may be reading
 		err = s.Accept(conn)
+		stop()
 	}
 	if err != nil {
 		s.refuse(k, conn, err)

@@ -164,6 +164,19 @@ func TestServerLimits(t *testing.T) {
 	}
 }
 
+func TestServerCloseEndsAnAcceptThatReads(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stream.Server{Handler: newGate(), Accept: func(c net.Conn) error {
+			_, err := c.Read(make([]byte, 1)) // as a TLS handshake would
+			return err
+		}}
+		w := servePipes(t, s).dial()
+		synctest.Wait()
+		s.Close()
+		w.expectEnd(t)
+	})
+}
+
 func TestServerDropsAClientThatStopsReading(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := servePipes(t, &stream.Server{Handler: xprt.HandlerFunc(native)}).dial()

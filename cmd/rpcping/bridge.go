@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"strings"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
@@ -65,12 +64,7 @@ func setupBridge(fs *flagSet) runFunc {
 	fs.Func("route", "send one program over TCP to another server: `PROGRAM=HOST:PORT`; may be repeated", b.addRoute)
 	fs.BoolVar(&b.reservedPort, "reserved-port", false, "make TCP connections from a port below 1024, as a 'secure' export demands")
 	fs.BoolVar(&b.noCache, "no-cache", false, "keep no replies for the calls that an RDMA client sends again")
-	fs.Func("source", "connect from this local `IP` address", func(s string) (err error) {
-		if b.source, err = netip.ParseAddr(strings.Trim(s, "[]")); err != nil {
-			return errors.New("it is not an IP address")
-		}
-		return nil
-	})
+	fs.source(&b.source)
 	maxIO := fs.size("max-io", 1<<20, 4096, testprog.MaxSize, "lower the server's READ and WRITE sizes to `BYTES` (default 1 MiB)")
 
 	return func(ctx context.Context, e *env, args []string) (err error) {

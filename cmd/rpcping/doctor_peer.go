@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/load"
 	"github.com/xprtrdma/xprtrdma/internal/nfs3"
 	"github.com/xprtrdma/xprtrdma/internal/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -59,9 +60,9 @@ func (d *doctor) examinePeer(ctx context.Context, addr string, haveDevice bool) 
 	}
 
 	p := &peer{doctor: d, client: meter(chosen.client), info: chosen.info}
-	before, start := mallocs(), time.Now()
+	before, start := load.Mallocs(), time.Now()
 	err := p.examine(ctx)
-	p.client.result.elapsed, p.client.result.mallocs = time.Since(start), mallocs()-before
+	p.client.result.elapsed, p.client.result.mallocs = time.Since(start), load.Mallocs()-before
 	_ = chosen.client.Close() // the calls have ended, so nothing is left to fail
 	d.report = newReport(chosen.provider, p.client.result, chosen.client.Stats())
 	if err != nil {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"os"
 	"regexp"
 	"strings"
@@ -59,12 +58,7 @@ func (e *env) declareFlags(fs *flagSet, r role) {
 	if r >= connects {
 		timeout := common.duration("timeout", defaultTimeout, time.Microsecond, "fail a call after this `DURATION`, reconnecting included (default 60s)")
 		common.BoolVar(&e.json, "json", false, "print one JSON object and nothing else")
-		common.Func("source", "connect from this local `IP` address", func(s string) (err error) {
-			if e.providerConfig.Source, err = netip.ParseAddr(strings.Trim(s, "[]")); err != nil {
-				return errors.New("it is not an IP address")
-			}
-			return nil
-		})
+		common.source(&e.providerConfig.Source)
 		fs.afterParse(func() { e.timeout = *timeout })
 	}
 	fs.adopt(common)

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -67,6 +69,16 @@ func (fs *flagSet) choice(name, def string, choices []string, usage string) *str
 	}
 	fs.Var(parsed[string]{&def, parse, func(s string) string { return s }}, name, usage)
 	return &def
+}
+
+// source declares --source.
+func (fs *flagSet) source(addr *netip.Addr) {
+	fs.Func("source", "connect from this local `IP` address", func(s string) (err error) {
+		if *addr, err = netip.ParseAddr(strings.Trim(s, "[]")); err != nil {
+			return errors.New("it is not an IP address")
+		}
+		return nil
+	})
 }
 
 func within[T ~int | ~int64](parse func(string) (T, error), lo, hi T, format func(T) string) func(string) (T, error) {

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/load"
 	"github.com/xprtrdma/xprtrdma/internal/nfs3"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
@@ -199,13 +200,13 @@ func (t *transfer) run(ctx context.Context, from, to string, copyFile func(*nfs3
 	mount, err := t.mount(ctx)
 	if err == nil {
 		defer t.unmount(ctx, mount)
-		before, start := mallocs(), time.Now()
+		before, start := load.Mallocs(), time.Now()
 		c := nfs3.NewClient(metered, mount.Cred, t.timeout)
 		var dir nfs3.Handle
 		if dir, err = mount.Dir(ctx, c); err == nil {
 			err = copyFile(c, dir)
 		}
-		m.elapsed, m.mallocs, m.bytes = time.Since(start), mallocs()-before, uint64(t.copy.Done.Load())
+		m.elapsed, m.mallocs, m.bytes = time.Since(start), load.Mallocs()-before, uint64(t.copy.Done.Load())
 	}
 	_ = client.Close() // the calls have ended, so nothing is left to fail
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/histogram"
+	"github.com/xprtrdma/xprtrdma/internal/load"
 	"github.com/xprtrdma/xprtrdma/internal/nfs3"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
@@ -102,11 +103,11 @@ func (p *pinger) run(ctx context.Context, addr string) error {
 	}
 
 	p.result.latency = new(histogram.Histogram)
-	before := mallocs()
+	before := load.Mallocs()
 	p.epoch = time.Now()
 	stopProgress := p.stderr.showProgress(p.progress)
 	p.loop(ctx, c)
-	p.result.elapsed, p.result.mallocs = time.Since(p.epoch), mallocs()-before
+	p.result.elapsed, p.result.mallocs = time.Since(p.epoch), load.Mallocs()-before
 	p.result.calls, p.result.errors = p.calls.Load(), p.failures.Load()
 	stopProgress()
 	_ = c.Close() // the calls have ended, so nothing is left to fail

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"runtime"
 	"strings"
 	"sync"
 	"time"
@@ -119,13 +118,6 @@ func ratio(n uint64, per float64) float64 {
 }
 
 func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
-
-// mallocs is the number of heap allocations so far.
-func mallocs() uint64 {
-	var m runtime.MemStats
-	runtime.ReadMemStats(&m)
-	return m.Mallocs
-}
 
 // printJSON prints v on one line under --json, and otherwise nothing.
 func (e *env) printJSON(v any) error {

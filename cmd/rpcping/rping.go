@@ -10,6 +10,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/load"
 	"github.com/xprtrdma/xprtrdma/internal/rping"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -129,7 +130,7 @@ func (r *rpinger) run(ctx context.Context, end func(rping.Config) (*rping.Result
 			registration = "fixed"
 		}
 		r.printf("RPING %s over %s, mode %s, registration %s\n", info.RemoteAddr, describeProvider(info), cfg.Mode, registration)
-		before = mallocs()
+		before = load.Mallocs()
 	}
 	if !r.quiet && !r.json {
 		cfg.Pinged = func(text []byte, took time.Duration) {
@@ -146,7 +147,7 @@ func (r *rpinger) run(ctx context.Context, end func(rping.Config) (*rping.Result
 	if res == nil {
 		return false, err
 	}
-	m := measurement{calls: res.Rounds, bytes: res.Bytes, mallocs: mallocs() - before, elapsed: res.Elapsed, latency: &res.Latency}
+	m := measurement{calls: res.Rounds, bytes: res.Bytes, mallocs: load.Mallocs() - before, elapsed: res.Elapsed, latency: &res.Latency}
 	if err != nil {
 		m.calls, m.errors, err = m.calls+1, 1, fmt.Errorf("%s: %w", res.Info.RemoteAddr, err)
 	}

@@ -145,7 +145,7 @@ func Run(ctx context.Context, client *xprt.Client, cfg Config) (*Result, error) 
 	defer free()
 	result := new(Result)
 
-	before := mallocs()
+	before := Mallocs()
 	r.base = time.Now()
 	r.running.Add(len(callers))
 	for _, c := range callers {
@@ -156,7 +156,7 @@ func Run(ctx context.Context, client *xprt.Client, cfg Config) (*Result, error) 
 		}
 	}
 	r.wait(result)
-	allocs := mallocs() - before
+	allocs := Mallocs() - before
 
 	r.snapshot(result)
 	result.AllocsPerCall = float64(allocs) / float64(max(1, result.Calls+r.warmups))
@@ -200,7 +200,8 @@ func (r *run) snapshot(to *Result) {
 	to.Elapsed = max(0, r.last-r.Warmup)
 }
 
-func mallocs() uint64 {
+// Mallocs is the number of heap allocations that the process has made.
+func Mallocs() uint64 {
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
 	return m.Mallocs

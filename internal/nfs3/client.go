@@ -12,11 +12,10 @@ import (
 )
 
 const (
-	// maxResult bounds the results that have no data, entries or path. With the
+	// maxResult bounds the results that have no data or entries. With the
 	// longest RPC header it still fits the least inline threshold.
 	maxResult = 512
 
-	maxPath      = 4096
 	jukeboxPause = 100 * time.Millisecond
 )
 
@@ -115,12 +114,6 @@ func (c *Client) Remove(ctx context.Context, dir Handle, name string) error {
 func (c *Client) Symlink(ctx context.Context, dir Handle, name, target string) error {
 	_, err := do[CreateOK](ctx, c, oncrpc.Call{Procedure: ProcSymlink, Args: SymlinkArgs{DirOp: DirOp{dir, name}, Target: target}})
 	return err
-}
-
-// Readlink returns a symbolic link's target.
-func (c *Client) Readlink(ctx context.Context, link Handle) (string, error) {
-	r, err := do[ReadlinkOK](ctx, c, oncrpc.Call{Procedure: ProcReadlink, Args: link, MaxResult: maxResult + maxPath})
-	return r.Target, err
 }
 
 // Read makes one READ into buf, which it may fill only in part.

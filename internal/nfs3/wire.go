@@ -13,7 +13,6 @@ const (
 	ProcGetAttr     = 1
 	ProcSetAttr     = 2
 	ProcLookup      = 3
-	ProcReadlink    = 5
 	ProcRead        = 6
 	ProcWrite       = 7
 	ProcCreate      = 8
@@ -100,10 +99,6 @@ type (
 		File    Handle
 		Attr    *Attr `xdr:"optional"`
 		DirAttr *Attr `xdr:"optional"`
-	}
-	ReadlinkOK struct {
-		Attr   *Attr `xdr:"optional"`
-		Target string
 	}
 	Range struct {
 		File   Handle

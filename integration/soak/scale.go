@@ -72,6 +72,9 @@ func connections(p verbs.Provider, n int, window time.Duration) (total cost, err
 		return total, err
 	}
 	worked := both(askUsage)
+	if s := s.ask(askUsage).Stats; s.Retransmits > 0 {
+		log.Printf("with %d connections the server sent %d packets again", n, s.Retransmits)
+	}
 	time.Sleep(2 * rest)
 	idle := both(askCollect)
 	time.Sleep(window)

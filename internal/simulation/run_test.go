@@ -187,7 +187,11 @@ func (r *run) step(side string, step faulty.Step, op verbs.Opcode) faulty.Fault 
 	}
 	e := r.events[r.steps]
 	if r.steps++; e != 0 {
-		r.history = append(r.history, fmt.Sprintf("event %d at the %s's %v %v", e, side, step, op))
+		what := fmt.Sprintf("%v at the %s's %v", e, side, step)
+		if step >= faulty.PostSend {
+			what += " of " + op.String()
+		}
+		r.history = append(r.history, what)
 	}
 	switch {
 	case e == failStep:

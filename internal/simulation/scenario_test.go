@@ -58,6 +58,13 @@ const (
 	shutDownServer
 )
 
+func (e event) String() string {
+	return [...]string{
+		"nothing", "failStep", "resetConn", "cancelOldest", "cancelNewest", "cancelAll",
+		"stallQueue", "cutLink", "closeClient", "closeServer", "shutDownServer",
+	}[e]
+}
+
 func (e event) cancels() bool { return e >= cancelOldest && e <= cancelAll }
 
 // maxSize is the longest opaque.

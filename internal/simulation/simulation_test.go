@@ -117,7 +117,7 @@ func TestPlantedBugs(t *testing.T) {
 				return strings.Contains(fmt.Sprint(play(t, s).err()), bug.symptom)
 			}
 			for seed := range uint64(400) {
-				if shows(seed) && shows(seed) {
+				if found := shows(seed); found && shows(seed) {
 					t.Logf("seed %d shows it, and again when replayed", seed)
 					return
 				}

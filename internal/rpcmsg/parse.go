@@ -29,86 +29,84 @@ func MethodOf(call []byte) Method {
 
 // Parse decodes the header at the start of msg and returns its length. On an
 // error the fields before the fault are set.
-func (c *Call) Parse(msg []byte) (int, error) {
-	p := parser{b: msg}
-	c.XID = p.word()
-	p.expect(TypeCall, ErrType)
-	p.expect(RPCVersion, ErrRPCVersion)
-	c.Method = Method{p.word(), p.word(), p.word()}
-	c.Cred = p.auth()
-	c.Verf = p.auth()
-	return p.off, p.err
+func (c *Call) Parse(msg []byte) (n int, err error) {
+	*c = Call{}
+	if c.XID, err = start(msg, TypeCall); err != nil {
+		return 0, err
+	}
+	if word(msg, 8) != RPCVersion {
+		return 0, ErrRPCVersion
+	}
+	c.Method = MethodOf(msg)
+	if n, err = c.Cred.parse(msg, 24); err != nil {
+		return 0, err
+	}
+	return c.Verf.parse(msg, n)
 }
 
 // Parse decodes the header at the start of msg and returns its length.
-func (r *Reply) Parse(msg []byte) (int, error) {
-	p := parser{b: msg}
-	*r = Reply{XID: p.word()}
-	p.expect(TypeReply, ErrType)
-	switch p.word() {
+func (r *Reply) Parse(msg []byte) (n int, err error) {
+	*r = Reply{}
+	if r.XID, err = start(msg, TypeReply); err != nil {
+		return 0, err
+	}
+	switch word(msg, 8) {
 	case 0:
-		r.Verf = p.auth()
-		if r.Stat = p.word(); r.Stat == ProgMismatch && len(msg)-p.off >= 8 { // some servers leave the range out
-			r.Low, r.High = p.word(), p.word()
+		if n, err = r.Verf.parse(msg, 12); err != nil {
+			return 0, err
 		}
 	case 1:
-		r.Denied = true
-		switch r.Stat = p.word(); r.Stat {
-		case RPCMismatch:
-			r.Low, r.High = p.word(), p.word()
-		case AuthError:
-			r.AuthStat = p.word()
-		default:
-			p.fail(ErrReplyStat)
-		}
+		r.Denied, n = true, 12
 	default:
-		p.fail(ErrReplyStat)
+		return 0, ErrReplyStat
 	}
-	return p.off, p.err
+	if len(msg) < n+4 {
+		return 0, ErrTruncated
+	}
+	r.Stat, n = word(msg, n), n+4
+	switch left := len(msg) - n; {
+	case !r.Denied && (r.Stat != ProgMismatch || left < 8): // some servers leave the range out
+		return n, nil
+	case r.Denied && r.Stat > AuthError:
+		return 0, ErrReplyStat
+	case r.Denied && r.Stat == AuthError && left >= 4:
+		r.AuthStat = word(msg, n)
+		return n + 4, nil
+	case left < 8:
+		return 0, ErrTruncated
+	}
+	r.Low, r.High = word(msg, n), word(msg, n+4)
+	return n + 8, nil
 }
 
-// A parser remembers its first error, after which it reads zeros.
-type parser struct {
-	b   []byte
-	off int
-	err error
+func word(msg []byte, offset int) uint32 { return binary.BigEndian.Uint32(msg[offset:]) }
+
+// start checks that msg has the type, and a word after it.
+func start(msg []byte, msgType uint32) (xid uint32, err error) {
+	if len(msg) >= 4 {
+		xid = word(msg, 0)
+	}
+	switch {
+	case len(msg) >= 8 && word(msg, 4) != msgType:
+		return xid, ErrType
+	case len(msg) < 12:
+		return xid, ErrTruncated
+	}
+	return xid, nil
 }
 
-func (p *parser) fail(err error) {
-	if p.err == nil {
-		p.err = err
+// parse decodes the credential or verifier at offset, and returns where it ends.
+func (a *Auth) parse(msg []byte, offset int) (int, error) {
+	if len(msg) < offset+8 {
+		return 0, ErrTruncated
 	}
-}
-
-func (p *parser) take(n int) []byte {
-	if p.err != nil || len(p.b)-p.off < n {
-		p.fail(ErrTruncated)
-		return nil
+	size, body := word(msg, offset+4), msg[offset+8:]
+	switch a.Flavor = word(msg, offset); {
+	case size > MaxAuth:
+		return 0, ErrAuthLength
+	case len(body) < Padded(int(size)):
+		return 0, ErrTruncated
 	}
-	p.off += n
-	return p.b[p.off-n : p.off]
-}
-
-func (p *parser) word() uint32 {
-	if b := p.take(4); b != nil {
-		return binary.BigEndian.Uint32(b)
-	}
-	return 0
-}
-
-func (p *parser) expect(want uint32, err error) {
-	if p.word() != want {
-		p.fail(err)
-	}
-}
-
-func (p *parser) auth() Auth {
-	flavor, n := p.word(), p.word()
-	if n > MaxAuth {
-		p.fail(ErrAuthLength)
-	}
-	if b := p.take(Padded(int(n & 0xffff))); b != nil {
-		return Auth{flavor, b[:n:n]}
-	}
-	return Auth{Flavor: flavor}
+	a.Body = body[:size:size]
+	return offset + 8 + Padded(int(size)), nil
 }

@@ -75,6 +75,7 @@ linters:
           files: ["**/internal/frwr/*.go", "!$test"]
           allow:
             - $gostd
+            - github.com/xprtrdma/xprtrdma/internal/sendq$
             - github.com/xprtrdma/xprtrdma/internal/trace$
             - github.com/xprtrdma/xprtrdma/rpcrdma$
             - github.com/xprtrdma/xprtrdma/verbs$
@@ -92,6 +93,7 @@ linters:
             - github.com/xprtrdma/xprtrdma/internal/bufpool$
             - github.com/xprtrdma/xprtrdma/internal/frwr$
             - github.com/xprtrdma/xprtrdma/internal/rpcmsg$
+            - github.com/xprtrdma/xprtrdma/internal/sendq$
             - github.com/xprtrdma/xprtrdma/internal/trace$
             - github.com/xprtrdma/xprtrdma/rpcrdma$
             - github.com/xprtrdma/xprtrdma/verbs$

@@ -100,6 +100,7 @@ func TestLinkCutInMessage(t *testing.T) {
 	e := onIWARP(t)
 	link, addr := e.proxy(e.serve(&xprt.Server{}))
 	c := e.dial(addr, &xprt.Config{KeepAlive: -1})
+	e.call(c, testprog.Null, 0) // the handshake has passed the proxy
 	cuts := uint64(0)
 	for way := range link.left {
 		for _, at := range []int64{0, 1, 10, 30, 60, 100, 150, 1000, 64800, size, size + 60} {

@@ -24,9 +24,15 @@ linters:
       rules:
         leaves:
           list-mode: strict
-          files: ["**/verbs/*.go", "**/rpcrdma/*.go", "**/internal/rpcmsg/*.go", "**/internal/bufpool/*.go", "**/internal/record/*.go", "!$test"]
+          files: ["**/verbs/*.go", "**/rpcrdma/*.go", "**/internal/rpcmsg/*.go", "**/internal/record/*.go", "!$test"]
           allow:
             - $gostd
+        bufpool:
+          list-mode: strict
+          files: ["**/internal/bufpool/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/xprtrdma/xprtrdma/verbs$
         below-providers:
           list-mode: strict
           files: ["**/verbs/internal/**", "**/verbs/verbstest/*.go", "!$test"]
@@ -69,6 +75,7 @@ linters:
             - go.opentelemetry.io/otel/metric
             - go.opentelemetry.io/otel/semconv
             - go.opentelemetry.io/otel/trace
+            - github.com/xprtrdma/xprtrdma/internal/rpcmsg$
             - github.com/xprtrdma/xprtrdma/verbs$
         frwr:
           list-mode: strict

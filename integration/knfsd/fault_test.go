@@ -3,6 +3,7 @@
 package knfsd_test
 
 import (
+	"sync"
 	"testing"
 
 	"github.com/xprtrdma/xprtrdma/integration/lab"
@@ -24,9 +25,13 @@ func TestLoss(t *testing.T) {
 func TestFaultDuringCopy(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		c, data := newClient(t, g), noise(48<<20+1)
-		// The order matters. After a restart that a client had dialled into,
-		// deleting siw's link has hung Linux 6.12 in cma_remove_one.
-		for _, fault := range []string{"relink", "knfsd restart"} {
+		// Deleting a link under a busy knfsd can hang the kernel: on siw at any
+		// time, and on rxe after a restart.
+		faults := []string{"relink", "knfsd restart"}
+		if g.Driver == "siw" {
+			faults = faults[1:]
+		}
+		for _, fault := range faults {
 			t.Run(fault+"/put", func(t *testing.T) {
 				c.strike(t, fault, "rx_bytes", func() report { return c.put(t, data, c.remote("file")) })
 			})
@@ -49,8 +54,21 @@ func (c *client) strike(t *testing.T, fault, counter string, copy func() report)
 			until read now <$counter; ((now - start > 2 << 20)); do sleep 0.02; done
 			%s`, counter, fault)
 		striker.WaitFor(t, "armed")
+		// The client is kept out until the fault is over, to spare siw a
+		// connection while its listener is going away.
+		release := c.HoldRedials(t)
+		var struck sync.WaitGroup
+		struck.Go(func() {
+			select {
+			case <-striker.Done():
+				release()
+			case <-t.Context().Done():
+			}
+		})
+		t.Cleanup(struck.Wait)
 		r := copy()
 		striker.Success(t)
+		release()
 		t.Logf("%+v", r)
 		if r.Stats.Reconnects > 0 {
 			return

@@ -42,11 +42,23 @@ func (g *Guest) Drop(t testing.TB, percent int) (stop func() (dropped int)) {
 	if g.m == siw {
 		match = fmt.Sprintf("tcp sport != %[1]s tcp dport != %[1]s", scriptPort)
 	}
-	table := fmt.Sprint("loss", nextID())
+	return g.dropWhere(t, fmt.Sprintf("%s numgen random mod 100 <= %d", match, percent-1))
+}
+
+// HoldRedials lets one more TCP connection through to the guest's RDMA port,
+// and delays the rest until release is called or the test ends.
+func (g *Guest) HoldRedials(t testing.TB) (release func() (dropped int)) {
+	t.Helper()
+	return g.dropWhere(t, "tcp dport 20049 tcp flags & (syn | ack) == syn numgen inc mod 1000000 > 0")
+}
+
+// dropWhere drops the packets on the link that match an nftables expression.
+func (g *Guest) dropWhere(t testing.TB, match string) (stop func() (dropped int)) {
+	t.Helper()
+	table := fmt.Sprint("drop", nextID())
 	rules := "table netdev " + table + " {\n"
 	for _, hook := range []string{"ingress", "egress"} {
-		rules += fmt.Sprintf("chain on_%[1]s { type filter hook %[1]s device %s priority 0; %s numgen random mod 100 <= %d counter drop; }\n",
-			hook, g.tap(), match, percent-1)
+		rules += fmt.Sprintf("chain on_%[1]s { type filter hook %[1]s device %s priority 0; %s counter drop; }\n", hook, g.tap(), match)
 	}
 	add := exec.Command("nft", "-f", "-")
 	add.Stdin = strings.NewReader(rules + "}\n")

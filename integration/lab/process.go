@@ -55,6 +55,9 @@ func (p *Process) Output() string {
 	return strings.TrimSpace(p.out.String())
 }
 
+// Done returns a channel that is closed when the process has ended.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
 // Running reports whether the process has yet to end.
 func (p *Process) Running() bool {
 	select {

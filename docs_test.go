@@ -1,0 +1,95 @@
+package xprtrdma
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func pages(t *testing.T) map[string]string {
+	t.Helper()
+	paths, _ := filepath.Glob("docs/*.md") // fails only on a bad pattern
+	texts := map[string]string{}
+	for _, path := range append(paths, "README.md", "CONTRIBUTING.md") {
+		texts[path] = read(t, path)
+	}
+	return texts
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	b, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return strings.ReplaceAll(string(b), "\r\n", "\n")
+}
+
+// Each Go block is an excerpt of a file that is compiled: its lines stand
+// there in the same order.
+func TestCodeInDocsIsCompiled(t *testing.T) {
+	block := regexp.MustCompile("(?s)(?:<!-- from: (\\S+) -->\n+)?```go\n(.*?)```")
+	for page, text := range pages(t) {
+		for _, m := range block.FindAllStringSubmatch(text, -1) {
+			if m[1] == "" {
+				t.Errorf("%s: this block does not say where it is from:\n%s", page, m[2])
+				continue
+			}
+			if _, err := os.Stat("integration"); err != nil && strings.HasPrefix(m[1], "integration/") {
+				continue // a module zip leaves that module out
+			}
+			source := strings.Split(read(t, m[1]), "\n")
+			for line := range strings.Lines(m[2]) {
+				want := strings.Fields(line)
+				if len(want) == 0 {
+					continue
+				}
+				i := slices.IndexFunc(source, func(s string) bool { return slices.Equal(strings.Fields(s), want) })
+				if i < 0 {
+					t.Errorf("%s: %s lacks the line %q", page, m[1], strings.TrimSpace(line))
+					break
+				}
+				source = source[i+1:]
+			}
+		}
+	}
+}
+
+func TestLinksInDocs(t *testing.T) {
+	link := regexp.MustCompile(`\]\(([^)#:]+)(?:#([^)]*))?\)`)
+	for page, text := range pages(t) {
+		for _, m := range link.FindAllStringSubmatch(text, -1) {
+			target := filepath.Join(filepath.Dir(page), m[1])
+			if strings.HasPrefix(target, "integration") {
+				if _, err := os.Stat("integration"); err != nil {
+					continue
+				}
+			}
+			if _, err := os.Stat(target); err != nil {
+				t.Errorf("%s: %v", page, err)
+			} else if m[2] != "" && !strings.Contains(strings.ToLower(read(t, target)), "# "+strings.ReplaceAll(m[2], "-", " ")+"\n") {
+				t.Errorf("%s: %s has no heading %q", page, target, m[2])
+			}
+		}
+	}
+}
+
+// A program that embeds the library links no telemetry SDK, gRPC or CLI library.
+func TestLibraryDependencies(t *testing.T) {
+	out, err := exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", "./xprt/...", "./verbs/...", "./rpcrdma").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	allowed := regexp.MustCompile(`^(github.com/(xprtrdma/xprtrdma|rasky/go-xdr)|golang.org/x/\w+|go.opentelemetry.io/otel(/trace|/metric|/log)?)$`)
+	// The OpenTelemetry API itself needs these.
+	needed := []string{"github.com/go-logr/logr", "github.com/go-logr/stdr", "github.com/cespare/xxhash/v2", "go.opentelemetry.io/auto/sdk"}
+	for _, module := range slices.Compact(slices.Sorted(strings.FieldsSeq(string(out)))) {
+		if !allowed.MatchString(module) && !slices.Contains(needed, module) {
+			t.Errorf("the library depends on %s", module)
+		}
+	}
+}

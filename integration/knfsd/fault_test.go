@@ -25,8 +25,8 @@ func TestLoss(t *testing.T) {
 func TestFaultDuringCopy(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		c, data := newClient(t, g), noise(48<<20+1)
-		// Deleting a link under a busy knfsd can hang the kernel: on siw at any
-		// time, and on rxe after a restart.
+		// Deleting a link under a busy knfsd can hang the kernel on siw. On rxe,
+		// after a restart, it can leave knfsd not listening.
 		faults := []string{"relink", "knfsd restart"}
 		if g.Driver == "siw" {
 			faults = faults[1:]

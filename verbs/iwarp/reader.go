@@ -10,8 +10,8 @@ import (
 // readLoop is the connection's one reader.
 func (q *qp) readLoop() {
 	var in staging
-	for alive := true; alive; {
-		err := q.sock.read(&in)
+	for alive, alone := true, false; alive; {
+		err := q.sock.read(&in, alone)
 		q.Mu.Lock()
 		q.BeginBatch()
 		q.rx.completed = false
@@ -21,8 +21,8 @@ func (q *qp) readLoop() {
 			in.consume(q.parse(in.bytes()))
 		}
 		q.EndBatch()
-		alive = q.Failure() == nil
-		yield := q.rx.completed
+		alive, alone = q.Failure() == nil, q.Alone()
+		yield := q.rx.completed && !alone
 		q.Mu.Unlock()
 		if yield {
 			runtime.Gosched() // to those whom the handlers woke

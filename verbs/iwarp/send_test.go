@@ -32,8 +32,10 @@ func TestFramesPerWrite(t *testing.T) {
 		calls = append(calls, fpdu(header{op: opSend, msn: msn + 1, last: true}, nil)...)
 	}
 	s.in <- calls
-	if n := await(t, writes); n != frames*frameLen {
-		t.Errorf("posts by handlers: %d frames in the first write, want %d", n/frameLen, frames)
+	for range 2 { // a batch this large is answered in halves
+		if n := await(t, writes); n != frames/2*frameLen {
+			t.Errorf("posts by handlers: %d frames in a write, want %d", n/frameLen, frames/2)
+		}
 	}
 }
 

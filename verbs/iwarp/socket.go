@@ -5,8 +5,8 @@ import "net"
 // A socket is the I/O of an open connection. One goroutine reads, and one at a
 // time writes. The connection's deadlines interrupt both.
 type socket interface {
-	// read waits for bytes and adds them to in.
-	read(in *staging) error
+	// read waits for bytes and adds them to in. alone is as in spin.Policy.
+	read(in *staging, alone bool) error
 
 	// tryWrite writes as much of pieces, which hold size bytes, as it can without
 	// waiting. v is scratch space.
@@ -29,7 +29,7 @@ type portableSocket struct {
 
 func newPortableSocket(conn net.Conn, _ *Config) socket { return &portableSocket{conn: conn} }
 
-func (s *portableSocket) read(in *staging) (err error) {
+func (s *portableSocket) read(in *staging, _ bool) (err error) {
 	var n int
 	if s.busy || in.buf != nil {
 		n, err = s.conn.Read(in.room())

@@ -30,7 +30,6 @@ type rawSocket struct {
 	onReadable func(fd uintptr) bool
 	in         *staging
 	readErr    error
-	bulk       bool // the last read was not small
 	policy     spin.Policy
 
 	onWritable func(fd uintptr) bool
@@ -55,8 +54,8 @@ func newSocket(conn net.Conn, cfg *Config) socket {
 	return newPortableSocket(conn, cfg)
 }
 
-func (s *rawSocket) read(in *staging) error {
-	s.in = in
+func (s *rawSocket) read(in *staging, alone bool) error {
+	s.in, s.policy.Alone = in, alone
 	err := s.conn.Read(s.onReadable)
 	s.policy.Got()
 	if err != nil {
@@ -67,11 +66,7 @@ func (s *rawSocket) read(in *staging) error {
 
 func (s *rawSocket) readOnce(fd uintptr) bool {
 	for {
-		room := s.in.room()
-		if !s.bulk {
-			room = room[:smallIO]
-		}
-		n, err := sysRead(fd, room)
+		n, err := sysRead(fd, s.in.room())
 		switch {
 		case err == syscall.EINTR:
 			continue
@@ -87,7 +82,6 @@ func (s *rawSocket) readOnce(fd uintptr) bool {
 			s.readErr = io.EOF
 		default:
 			s.in.end += n
-			s.bulk = n >= smallIO
 		}
 		return true
 	}

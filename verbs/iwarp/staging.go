@@ -2,7 +2,8 @@ package iwarp
 
 import "sync"
 
-const stagingSize = 1 << 20
+// stagingSize keeps what was read in the core's cache until it is placed.
+const stagingSize = 256 << 10
 
 var (
 	stagingBuffers = sync.Pool{New: func() any { return new([stagingSize]byte) }}

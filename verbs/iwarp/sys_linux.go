@@ -23,14 +23,9 @@ func orderIO() {
 
 // The socket calls here are cheaper than read and writev, which pass through the file layer.
 
+// sysRead takes at most smallIO bytes.
 func sysRead(fd uintptr, p []byte) (int, error) {
-	var n uintptr
-	var errno unix.Errno
-	if len(p) <= smallIO {
-		n, _, errno = unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
-	} else {
-		n, _, errno = unix.Syscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
-	}
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(min(len(p), smallIO)), 0, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}

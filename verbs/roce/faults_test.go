@@ -156,7 +156,7 @@ func TestOverflowIsCountedAndSurvived(t *testing.T) {
 
 func TestRepliesAndTheirACKShareAMessage(t *testing.T) {
 	simulate(t, lan, nil, func(t *testing.T, n *simnet.Network, client, server *end) {
-		const calls = 32
+		const calls = 16 // a larger batch is answered in halves
 		for range calls {
 			client.postRecv(64)
 			must(server.PostRecv(&verbs.RecvWR{Buf: make([]byte, 64), Done: func(*verbs.WC) { server.post(verbs.SendWR{}, noise(64)) }}))

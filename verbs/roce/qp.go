@@ -145,6 +145,7 @@ func (q *qp) endBatch(r *reader) {
 	}
 	q.inBatch, s.received = false, false
 	q.EndBatch()
+	r.alone = q.Alone() && r.alone
 	if s.holdACK {
 		r.owing = append(r.owing, q)
 	}

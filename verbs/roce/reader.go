@@ -45,6 +45,7 @@ type reader struct {
 	last    endpoint   // the one numbered lastQPN, within a batch
 	touched []endpoint // those that have begun a batch
 	owing   []*qp      // those that hold back an ACK
+	alone   bool       // as in spin.Policy, for all of this batch's connections
 }
 
 func (n *nic) read(noPolling bool) {
@@ -64,6 +65,7 @@ func (n *nic) read(noPolling bool) {
 			r.split(&datagrams[i])
 		}
 		r.finish()
+		policy.Alone = r.alone
 	}
 }
 
@@ -109,6 +111,7 @@ func (r *reader) dispatch(p *arrival) {
 }
 
 func (r *reader) finish() {
+	r.alone = true
 	for _, e := range r.touched {
 		e.endBatch(r)
 	}
@@ -119,7 +122,9 @@ func (r *reader) finish() {
 	}
 	// The handlers may have woken goroutines that are about to post. An ACK
 	// that leaves with their packets saves a system call at each end.
-	runtime.Gosched()
+	if !r.alone {
+		runtime.Gosched()
+	}
 	for _, q := range r.owing {
 		q.releaseACK()
 	}

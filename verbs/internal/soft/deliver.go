@@ -91,7 +91,13 @@ func (q *QP) deliver() {
 	}
 }
 
-const maxDeliveryRounds = 8
+const (
+	maxDeliveryRounds = 8
+
+	// A batch of splitBatch completions is answered in two writes. With one, all
+	// calls in flight travel together and the two ends take turns to be idle.
+	splitBatch = 24
+)
 
 func (q *QP) runHandlers() {
 	c := &q.cq
@@ -100,6 +106,19 @@ func (q *QP) runHandlers() {
 	if !q.batching.Load() {
 		q.batching.Store(true)
 	}
+	rest := batch
+	if len(batch) >= splitBatch {
+		q.handle(batch[:len(batch)/2])
+		if rest = batch[len(batch)/2:]; q.claim() {
+			q.write()
+		}
+	}
+	q.handle(rest)
+	c.spare = batch[:0]
+}
+
+// handle drops Mu to run handlers.
+func (q *QP) handle(batch []completion) {
 	q.Mu.Unlock()
 	for i := range batch {
 		if e := &batch[i]; e.done != nil {
@@ -107,5 +126,4 @@ func (q *QP) runHandlers() {
 		}
 	}
 	q.Mu.Lock()
-	c.spare = batch[:0]
 }

@@ -19,7 +19,8 @@ func (q *QP) PostSend(wr *verbs.SendWR) (bad *verbs.SendWR, err error) {
 		}
 		q.enqueue(wr, length)
 	}
-	if !deferred {
+	if !deferred && !q.batching.Load() {
+		q.tx.company = companyBatches
 		q.Kick()
 	}
 	q.Mu.Unlock()

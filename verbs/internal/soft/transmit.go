@@ -25,7 +25,17 @@ type transmitter struct {
 	blocked bool
 	pinned  bool
 	pins    uint64 // counts Unpins, to tell the regions of the current write
+	company int    // batches until the last post outside one is forgotten
 	run     func()
+}
+
+const companyBatches = 16
+
+// Alone reports whether only completion handlers have posted lately. If so, the
+// reader has woken nobody that it should yield to. It asks once for each batch.
+func (q *QP) Alone() bool {
+	q.tx.company = max(q.tx.company-1, 0)
+	return q.tx.company == 0
 }
 
 // Wake notes that the wire has something of its own to send, such as a Read
@@ -45,6 +55,7 @@ func (q *QP) Flush(more bool) {
 		return
 	}
 	q.Mu.Lock()
+	q.tx.company = companyBatches
 	if !q.batching.Load() && q.claim() {
 		if more {
 			q.Mu.Unlock()

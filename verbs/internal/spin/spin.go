@@ -19,6 +19,9 @@ const (
 	// in a synctest bubble or on Windows.
 	maxTries = 1000
 
+	// yieldEvery is how often a poll yields when the reader is alone.
+	yieldEvery = 16
+
 	// maxSkip is the most waits that a reader sleeps through before it tries
 	// polling again.
 	maxSkip = 1024
@@ -40,6 +43,10 @@ type Policy struct {
 	// Off forbids polling.
 	Off bool
 
+	// Alone says that no goroutine is likely to be waiting for the reader's
+	// core. A poll then seldom yields, since each yield wakes an idle thread.
+	Alone bool
+
 	start   time.Time // of the current wait, if waiting
 	waiting bool
 	polling bool
@@ -51,7 +58,8 @@ type Policy struct {
 }
 
 // Again is called after a try that found nothing. It reports whether to try
-// again at once; if so, it has yielded to the goroutines that were runnable.
+// again at once; if so, it has yielded to the goroutines that were runnable,
+// unless the reader is Alone.
 func (p *Policy) Again() bool {
 	if p.Off {
 		return false
@@ -64,8 +72,9 @@ func (p *Policy) Again() bool {
 		p.skip, p.backoff = p.backoff, min(2*p.backoff+1, maxSkip)
 	}
 	if p.polling {
-		p.tries++
-		runtime.Gosched()
+		if p.tries++; !p.Alone || p.tries%yieldEvery == 0 {
+			runtime.Gosched()
+		}
 	}
 	return p.polling
 }

@@ -5,11 +5,17 @@ import (
 	"log/slog"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 const (
 	// backlog is the number of queued items at which new calls wait.
 	backlog = 1024
+
+	// After fewer than gather items the goroutine pauses, since starting it
+	// again for each sampled call costs as much as that call's spans.
+	gather     = 64
+	gatherTime = 2 * time.Millisecond
 
 	// maxQueued is the number at which items that nothing paces are dropped.
 	maxQueued = 64 * 1024
@@ -76,6 +82,9 @@ func (o *Observer) emit() {
 			}
 		}
 		clear(batch)
+		if len(batch) < gather {
+			time.Sleep(gatherTime)
+		}
 	}
 }
 

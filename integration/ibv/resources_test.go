@@ -194,8 +194,9 @@ func TestBondFailover(t *testing.T) {
 		_, addr, stopped := serve(t, p, host)
 		ended := traffic(t, p, addr)
 		g.Run(t, "ip link set lag0 type bond active_slave port1")
-		// The server's end may hear of it first, and hang up.
-		if err := ended(); !errors.Is(err, verbs.ErrDisconnected) && !strings.Contains(err.Error(), "address has moved") {
+		// The server's end may hear of it first and hang up, or the device may fail a request before either does.
+		if err := ended(); !errors.Is(err, verbs.ErrDisconnected) && !strings.Contains(err.Error(), "address has moved") &&
+			!strings.Contains(err.Error(), "its link changed") {
 			t.Errorf("the calls ended with: %v", err)
 		}
 		eventually(t, func() string {

@@ -165,7 +165,7 @@ func (q *qp) failure(op verbs.Opcode, wc *C.struct_ibv_wc) error {
 	case q.dev.iwarp: // a closed stream flushes before the connection manager tells
 		return verbs.ErrDisconnected
 	}
-	return fmt.Errorf("ibv: %s ended the connection: a request, the peer's or this side's, had a bad key, range or length", q.dev.name)
+	return fmt.Errorf("ibv: %s ended the connection and gave no reason: its link changed, or a request, the peer's or this side's, had a bad key, range or length", q.dev.name)
 }
 
 func (q *qp) reapSend(wc *C.struct_ibv_wc) {

@@ -49,13 +49,10 @@ func testShutdown(e *env) {
 	g := newGate()
 	server := &xprt.Server{Handler: g}
 	addr := e.serve(server)
-	idle, busy := e.dial(addr, noReconnect), e.dial(addr, noReconnect)
-	e.call(idle, testprog.Null, 0)
-	idleConn := server.Conns()[0]
+	e.call(e.dial(addr, noReconnect), testprog.Null, 0)
+	idleConn, busy := server.Conns()[0], e.dial(addr, noReconnect)
 	ended := e.start(e.ctx, busy, gated(busy))
-	if busyConn := await(e, g.entered); busyConn == idleConn {
-		idleConn = server.Conns()[1]
-	}
+	await(e, g.entered)
 
 	expired, cancel := context.WithCancel(e.ctx)
 	cancel()

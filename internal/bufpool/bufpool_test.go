@@ -1,15 +1,16 @@
 package bufpool
 
 import (
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 )
 
-type counting struct{ bytes int }
+type counting struct{ bytes atomic.Int64 }
 
-func (c *counting) Alloc(n int) ([]byte, error) { c.bytes += n; return make([]byte, n), nil }
-func (c *counting) Free(b []byte)               { c.bytes -= len(b) }
+func (c *counting) Alloc(n int) ([]byte, error) { c.bytes.Add(int64(n)); return make([]byte, n), nil }
+func (c *counting) Free(b []byte)               { c.bytes.Add(-int64(len(b))) }
 
 func TestClasses(t *testing.T) {
 	sizes := map[int]int{}
@@ -36,10 +37,10 @@ func TestIdleMemoryIsBoundedAndGoesBack(t *testing.T) {
 			}
 			return b
 		}
-		expect := func(want int) {
+		expect := func(want int64) {
 			t.Helper()
-			if synctest.Wait(); alloc.bytes != want {
-				t.Fatalf("%d bytes are allocated, want %d", alloc.bytes, want)
+			if synctest.Wait(); alloc.bytes.Load() != want {
+				t.Fatalf("%d bytes are allocated, want %d", alloc.bytes.Load(), want)
 			}
 		}
 		for _, b := range [][]byte{get(), get(), get()} {

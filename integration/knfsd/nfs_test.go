@@ -11,6 +11,7 @@ import (
 	"github.com/willscott/go-nfs-client/nfs"
 	"github.com/willscott/go-nfs-client/nfs/rpc"
 
+	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
@@ -46,15 +47,9 @@ func (s *session) NextXID() uint32 {
 // handle returns the file handle of a path in c.dir, got over TCP by another project's client.
 func (c *client) handle(t *testing.T, path string) []byte {
 	t.Helper()
-	m, err := nfs.DialMount(c.Addr, 0)
-	if err != nil {
-		t.Fatal(err)
-	}
+	m := lab.Redial(t, func() (*nfs.Mount, error) { return nfs.DialMount(c.Addr, 0) })
 	defer m.Close()
-	target, err := m.Mount("/export", rpc.NewAuthUnix("lab", 0, 0).Auth())
-	if err != nil {
-		t.Fatal(err)
-	}
+	target := lab.Redial(t, func() (*nfs.Target, error) { return m.Mount("/export", rpc.NewAuthUnix("lab", 0, 0).Auth()) })
 	defer target.Close()
 	_, handle, err := target.Lookup(strings.TrimPrefix(c.dir, "/export/") + "/" + path)
 	if err != nil {

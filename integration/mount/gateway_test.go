@@ -27,10 +27,7 @@ func TestGoNFSClient(t *testing.T) {
 		g.Run(t, "cd %s; seq 500 | xargs touch", dir)
 		trace := g.Trace(t, "rpcrdma:svcrdma_post_read_chunk", "rpcrdma:svcrdma_post_write_chunk")
 
-		client, err := rpc.DialTCP("tcp", gateway, false)
-		if err != nil {
-			t.Fatal(err)
-		}
+		client := lab.Redial(t, func() (*rpc.Client, error) { return rpc.DialTCP("tcp", gateway, false) })
 		defer client.Close()
 		target, err := (&nfs.Mount{Client: client}).Mount(dir, rpc.NewAuthUnix("lab", 0, 0).Auth())
 		if err != nil {

@@ -211,7 +211,9 @@ func testMetrics(e *env) {
 				got[role.AsString()+" "+m.Name] += uint64(point.Value)
 			}
 		case metricdata.Histogram[float64]:
-			got[m.Name] = data.DataPoints[0].Count
+			for _, point := range data.DataPoints { // a reply's Send is flushed if its client closes first
+				got[m.Name] += point.Count
+			}
 		}
 	}
 	for name, want := range map[string]uint64{

@@ -174,8 +174,9 @@ func TestCopyErrors(t *testing.T) {
 		{nfs3test.Faults{Before: at(nfs3.ProcRead, 9, failWith(nfs3.ErrStale))}, "", "NFS3ERR_STALE"},
 		{nfs3test.Faults{MaxIO: -1}, "takes no data", "returns no data"},
 	} {
-		s, c := start(t, tc.faults)
+		_, c := start(t, tc.faults)
 		putErr := put(t.Context(), c, new(nfs3.Copy), bytes.NewReader(data))
+		s, c := start(t, tc.faults) // the WRITEs that a failed put cancels may still run on its server
 		s.SetFile("f", data)
 		getErr := get(t.Context(), c, io.Discard)
 		for _, got := range []struct {
@@ -190,11 +191,12 @@ func TestCopyErrors(t *testing.T) {
 }
 
 func TestLocalErrors(t *testing.T) {
-	s, c := start(t, nfs3test.Faults{})
+	_, c := start(t, nfs3test.Faults{})
 	src := io.MultiReader(bytes.NewReader(random(3*block+1)), iotest.ErrReader(io.ErrUnexpectedEOF))
 	if err := put(t.Context(), c, new(nfs3.Copy), src); !errors.Is(err, io.ErrUnexpectedEOF) {
 		t.Errorf("put from a source that fails: %v", err)
 	}
+	s, c := start(t, nfs3test.Faults{})
 	s.SetFile("f", random(50*block))
 	r, w := io.Pipe()
 	r.Close()

@@ -24,7 +24,7 @@ linters:
       rules:
         leaves:
           list-mode: strict
-          files: ["**/verbs/*.go", "**/rpcrdma/*.go", "**/internal/rpcmsg/*.go", "**/internal/record/*.go", "!$test"]
+          files: ["**/verbs/*.go", "**/rpcrdma/*.go", "**/internal/contain/*.go", "**/internal/rpcmsg/*.go", "**/internal/record/*.go", "!$test"]
           allow:
             - $gostd
         bufpool:
@@ -75,6 +75,7 @@ linters:
             - go.opentelemetry.io/otel/metric
             - go.opentelemetry.io/otel/semconv
             - go.opentelemetry.io/otel/trace
+            - github.com/xprtrdma/xprtrdma/internal/contain$
             - github.com/xprtrdma/xprtrdma/internal/rpcmsg$
             - github.com/xprtrdma/xprtrdma/verbs$
         frwr:
@@ -98,6 +99,7 @@ linters:
             - go.opentelemetry.io/otel/semconv
             - go.opentelemetry.io/otel/trace
             - github.com/xprtrdma/xprtrdma/internal/bufpool$
+            - github.com/xprtrdma/xprtrdma/internal/contain$
             - github.com/xprtrdma/xprtrdma/internal/frwr$
             - github.com/xprtrdma/xprtrdma/internal/rpcmsg$
             - github.com/xprtrdma/xprtrdma/internal/sendq$
@@ -112,6 +114,7 @@ linters:
             - golang.org/x/
             - github.com/rasky/go-xdr/xdr2$
             - github.com/xprtrdma/xprtrdma/internal/bufpool$
+            - github.com/xprtrdma/xprtrdma/internal/contain$
             - github.com/xprtrdma/xprtrdma/internal/record$
             - github.com/xprtrdma/xprtrdma/internal/rpcmsg$
             - github.com/xprtrdma/xprtrdma/verbs$

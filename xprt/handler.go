@@ -32,7 +32,8 @@ func (f HandlerFunc) ServeRPC(ctx context.Context, req *Request, resp *Response)
 type InlineHandler interface {
 	Handler
 
-	// Inline reports whether the procedure is quick and never blocks.
+	// Inline reports whether the procedure is quick and never blocks. A panic
+	// is logged, and counts as false.
 	Inline(program, version, procedure uint32) bool
 }
 

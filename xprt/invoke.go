@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 
+	"github.com/xprtrdma/xprtrdma/internal/contain"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/trace"
 )
@@ -31,20 +31,28 @@ func invoke(ctx context.Context, h Handler, req *Request, resp *Response, o *tra
 }
 
 func serveSafely(ctx context.Context, h Handler, req *Request, resp *Response) (err error) {
-	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("panic: %v\n%s", p, debug.Stack())
-		}
-	}()
+	defer contain.Panic(&err)
 	h.ServeRPC(ctx, req, resp)
 	return nil
+}
+
+// runsInline reports whether h, which may be nil, lets a call run on the reader.
+func runsInline(h InlineHandler, call []byte) (inline bool, err error) {
+	if h == nil {
+		return false, nil
+	}
+	defer contain.Panic(&err)
+	m := rpcmsg.MethodOf(call)
+	return h.Inline(m.Program, m.Version, m.Procedure), nil
 }
 
 // finish tells the handler that its buffers are free, and frees those from
 // Alloc. No lock may be held.
 func (r *Response) finish(o *trace.Observer) {
 	if r.Done != nil {
-		callDone(r.Done, o)
+		if err := callDone(r.Done); err != nil {
+			o.Log(slog.LevelError, "Response.Done panicked", slog.String("cause", err.Error()))
+		}
 		r.Done = nil
 	}
 	for i, b := range r.held {
@@ -54,11 +62,8 @@ func (r *Response) finish(o *trace.Observer) {
 	r.held = r.held[:0]
 }
 
-func callDone(done func(), o *trace.Observer) {
-	defer func() {
-		if p := recover(); p != nil {
-			o.Log(slog.LevelError, "Response.Done panicked", slog.String("cause", fmt.Sprintf("%v\n%s", p, debug.Stack())))
-		}
-	}()
+func callDone(done func()) (err error) {
+	defer contain.Panic(&err)
 	done()
+	return nil
 }

@@ -2,9 +2,9 @@ package xprt
 
 import (
 	"fmt"
+	"log/slog"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/trace"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 )
@@ -146,8 +146,11 @@ func (s *serverCall) resume() {
 func (s *serverCall) dispatch(onReader bool) {
 	server := s.conn.server
 	if onReader {
-		m := rpcmsg.MethodOf(s.req.Msg)
-		if server.inline == nil || !server.inline.Inline(m.Program, m.Version, m.Procedure) || server.observer.Backlogged() {
+		inline, err := runsInline(server.inline, s.req.Msg)
+		if err != nil {
+			server.observer.Log(slog.LevelError, "Inline panicked", s.conn.peer(), slog.String("cause", err.Error()))
+		}
+		if !inline || server.observer.Backlogged() {
 			s.step = stepServe
 			server.workers.run(s)
 			return

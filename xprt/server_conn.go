@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/internal/contain"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/trace"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
@@ -85,7 +86,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 
 func (s *Server) open(req verbs.ConnRequest, peer verbs.Info) (verbs.QP, error) {
 	if s.Accept != nil {
-		if err := s.Accept(peer); err != nil {
+		if err := contain.Call(s.Accept, peer); err != nil {
 			req.Reject()
 			return nil, err
 		}

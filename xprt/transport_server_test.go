@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync/atomic"
 
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testprog"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
@@ -24,6 +26,7 @@ var serverCases = []transportCase{
 	{"RepeatedCall", testRepeatedCall},
 	{"CreditOverrun", testCreditOverrun},
 	{"HandlerFaults", testHandlerFaults},
+	{"HookFaults", testHookFaults},
 	{"DoneOnFlush", testDoneOnFlush},
 }
 
@@ -333,6 +336,31 @@ func testHandlerFaults(e *env) {
 	e.must(server.Shutdown(e.ctx))
 	if s := server.Stats(); int(done.Load()) != len(faults) || int(s.Errors) != len(faults) {
 		e.Errorf("Done ran %d times, and %d errors were counted", done.Load(), s.Errors)
+	}
+}
+
+type undecided struct{ xprt.Handler }
+
+func (undecided) Inline(_, _, _ uint32) bool { panic("in Inline") }
+
+// A peer chooses the arguments of these hooks, so their panics must not end the server.
+func testHookFaults(e *env) {
+	var conns atomic.Int32
+	telemetry, spans := recording()
+	telemetry.MethodName = func(_, _, _ uint32) string { panic("in MethodName") }
+	server := &xprt.Server{Handler: undecided{&testprog.Handler{}}, Telemetry: telemetry, Accept: func(verbs.Info) error {
+		if conns.Add(1) == 1 {
+			panic("in Accept")
+		}
+		return nil
+	}}
+	addr := e.serve(server)
+	_, err := xprt.Dial(e.ctx, e.provider, addr, nil)
+	e.wantError(err, verbs.ErrRejected)
+	e.call(e.dial(addr, nil), testprog.Echo, 10000)
+	e.must(server.Shutdown(e.ctx))
+	if !slices.ContainsFunc(spans.Ended(), func(s sdktrace.ReadOnlySpan) bool { return s.Name() == "onc_rpc" }) {
+		e.Error("the call has no span under the name for an unknown procedure")
 	}
 }
 

@@ -21,6 +21,7 @@ import (
 	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/contain"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 )
 
@@ -121,9 +122,9 @@ func (o *Observer) method(id rpcmsg.Method) *method {
 	if m := known[id]; m != nil {
 		return m
 	}
-	var name string
-	if o.settings.MethodName != nil {
-		name = o.settings.MethodName(id.Program, id.Version, id.Procedure)
+	name, err := o.methodName(id)
+	if err != nil {
+		o.Log(slog.LevelError, "MethodName panicked", slog.String("cause", err.Error()))
 	}
 	if len(known) >= maxMethods || name == "" && o.source.Server {
 		return o.other // a peer chooses the numbers, so they must not become names
@@ -138,6 +139,14 @@ func (o *Observer) method(id rpcmsg.Method) *method {
 	known[id] = m
 	o.methods.Store(&known)
 	return m
+}
+
+func (o *Observer) methodName(id rpcmsg.Method) (name string, err error) {
+	if o.settings.MethodName == nil {
+		return "", nil
+	}
+	defer contain.Panic(&err)
+	return o.settings.MethodName(id.Program, id.Version, id.Procedure), nil
 }
 
 // Begin starts the span of a call, and returns nil unless it is sampled. It

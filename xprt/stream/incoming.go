@@ -3,9 +3,9 @@ package stream
 import (
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"sync"
 
+	"github.com/xprtrdma/xprtrdma/internal/contain"
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -46,8 +46,11 @@ func (k *link) receiveCall(rec *record.Buffer) {
 	c.link, c.rec = k, rec
 	c.req = xprt.Request{Msg: rec.B[:len(rec.B):len(rec.B)], MaxReply: k.maxMessage, RemoteAddr: k.remote}
 	c.resp = xprt.Response{Msg: c.msg[:0], Payloads: c.payloads[:0]}
-	m := rpcmsg.MethodOf(rec.B)
-	if h, ok := k.handler.(xprt.InlineHandler); ok && h.Inline(m.Program, m.Version, m.Procedure) {
+	inline, err := c.runsInline()
+	if err != nil {
+		k.log.warn("Inline panicked", k.remote, err)
+	}
+	if inline {
 		c.serve()
 	} else {
 		go c.run()
@@ -96,7 +99,7 @@ func (c *incoming) serve() {
 // invoke runs the handler, and makes its reply the message.
 func (c *incoming) invoke(xid uint32) (err error) {
 	k := c.link
-	defer recovered(&err)
+	defer contain.Panic(&err)
 	k.handler.ServeRPC(k.ctx, &c.req, &c.resp)
 	if !rpcmsg.Is(c.resp.Msg, xid, rpcmsg.TypeReply) {
 		return errors.New("Response.Msg does not start with the call's XID and REPLY")
@@ -108,14 +111,16 @@ func (c *incoming) invoke(xid uint32) (err error) {
 	return err
 }
 
-func recovered(err *error) {
-	if p := recover(); p != nil {
-		*err = fmt.Errorf("panic: %v\n%s", p, debug.Stack())
-	}
+// runsInline reports whether the handler lets the call run on the reader.
+func (c *incoming) runsInline() (inline bool, err error) {
+	defer contain.Panic(&err)
+	h, ok := c.link.handler.(xprt.InlineHandler)
+	m := rpcmsg.MethodOf(c.rec.B)
+	return ok && h.Inline(m.Program, m.Version, m.Procedure), nil
 }
 
 func (c *incoming) done() (err error) {
-	defer recovered(&err)
+	defer contain.Panic(&err)
 	if c.resp.Done != nil {
 		c.resp.Done()
 	}

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
@@ -130,7 +131,7 @@ func (s *Server) serve(k *link, conn net.Conn) {
 	var err error
 	if s.Accept != nil {
 		stop := context.AfterFunc(k.ctx, func() { _ = conn.Close() }) // it may be reading
-		err = s.Accept(conn)
+		err = contain.Call(s.Accept, conn)
 		stop()
 	}
 	if err != nil {

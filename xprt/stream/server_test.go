@@ -128,6 +128,22 @@ func TestServerSurvivesItsHandler(t *testing.T) {
 	}
 }
 
+type undecided struct{ xprt.Handler }
+
+func (undecided) Inline(_, _, _ uint32) bool { panic("Inline") }
+
+func TestServerSurvivesItsHooks(t *testing.T) {
+	var conns atomic.Int32
+	addr := serveTCP(t, &stream.Server{Handler: undecided{xprt.HandlerFunc(native)}, Accept: func(net.Conn) error {
+		if conns.Add(1) == 1 {
+			panic("Accept")
+		}
+		return nil
+	}})
+	dialTCP(t, addr).expectEnd(t)
+	dialTCP(t, addr).exchange(t, null(1), answer(null(1)))
+}
+
 func TestServerLimits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := newGate()

@@ -210,11 +210,8 @@ func (q *qp) shakeHands(param C.struct_rdma_conn_param, data []byte) {
 		return
 	}
 	if !q.passive {
-		if q.dev.siw { // which alone does not cross the depths over
-			e.peer.InitiatorDepth, e.peer.ResponderResources = e.peer.ResponderResources, e.peer.InitiatorDepth
-		}
-		q.info.Peer = e.peer
-		q.canRead = q.canRead && e.peer.ResponderResources > 0
+		q.info.Peer = q.dev.accepted(e)
+		q.canRead = q.canRead && q.info.Peer.ResponderResources > 0
 	}
 	q.info.MTU = mtu
 	q.state = stateReady

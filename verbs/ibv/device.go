@@ -18,6 +18,8 @@ import (
 // PCI vendors, and what the software devices put in their place.
 const (
 	vendorMellanox = 0x02c9
+	vendorBroadcom = 0x14e4
+	vendorIntel    = 0x8086
 	vendorRXE      = 0xffffff
 	vendorSIW      = 0x626d74
 )
@@ -71,7 +73,9 @@ func opSet(ops ...verbs.Opcode) (set verbs.OpSet) {
 // ops returns the opcodes of a connected queue pair.
 func (t *traits) ops() verbs.OpSet {
 	set := opSet(verbs.OpSend, verbs.OpWrite, verbs.OpRead, verbs.OpRegMR, verbs.OpLocalInv)
-	if t.attr.device_cap_flags&C.IBV_DEVICE_MEM_MGT_EXTENSIONS != 0 {
+	// The flag is the kernel's. Broadcom's user-space driver refuses the opcode
+	// before rdma-core 47, and no verb tells its version.
+	if t.attr.device_cap_flags&C.IBV_DEVICE_MEM_MGT_EXTENSIONS != 0 && t.attr.vendor_id != vendorBroadcom {
 		set |= opSet(verbs.OpSendWithInv)
 	}
 	if !t.iwarp {
@@ -81,6 +85,16 @@ func (t *traits) ops() verbs.OpSet {
 		}
 	}
 	return set
+}
+
+// accepted returns what the peer stated in accepting a connection. siw, and
+// Intel's driver on iWARP, do not cross the depths over as the others do.
+func (t *traits) accepted(e cmEvent) verbs.ConnParam {
+	peer := e.peer
+	if t.siw || t.iwarp && t.attr.vendor_id == vendorIntel {
+		peer.InitiatorDepth, peer.ResponderResources = peer.ResponderResources, peer.InitiatorDepth
+	}
+	return peer
 }
 
 // A device is a context that librdmacm has opened, for as long as connection

@@ -333,3 +333,20 @@ func TestMemlock(t *testing.T) {
 		wantError(t, server.Err(), syscall.ENOMEM, "limit is 2048 KiB")
 	})
 }
+
+// A short Write and a Send of 16 bytes are posted apart, for cxgb4's sake. The
+// empty Write after them must not pick up the SGE that they leave behind.
+func TestShortChains(t *testing.T) {
+	d := findTarget(t)
+	client, server := connect(t, New(nil), d.anyPort(), d.host)
+	written, sent := randomize(make([]byte, 8)), randomize(make([]byte, 16))
+	target, in := make([]byte, len(written)), make([]byte, len(sent))
+	wr := rdma(verbs.OpWrite, server.expose(target, verbs.RemoteWrite), written)
+	wr.Next = &verbs.SendWR{SGL: [][]byte{sent}}
+	server.receive(in)
+	client.post(wr)
+	if server.wait(); !bytes.Equal(target, written) || !bytes.Equal(in, sent) {
+		t.Error("the bytes differ")
+	}
+	client.do(&verbs.SendWR{Op: verbs.OpWrite})
+}

@@ -113,3 +113,33 @@ func TestRejection(t *testing.T) {
 	wantError(t, rejection(&traits{}, 3), verbs.ErrRejected, "reason 3")
 	wantError(t, rejection(&traits{iwarp: true}, -int(syscall.ECONNRESET)), verbs.ErrRefused)
 }
+
+func TestSendWithInvalidate(t *testing.T) {
+	const memoryExtensions = 1 << 21
+	for vendor, want := range map[uint32]bool{vendorMellanox: true, vendorIntel: true, vendorBroadcom: false} {
+		var card traits
+		setUint32(&card.attr.vendor_id, vendor)
+		setUint32(&card.attr.device_cap_flags, memoryExtensions)
+		if got := card.ops().Has(verbs.OpSendWithInv); got != want {
+			t.Errorf("vendor %#x: got %v, want %v", vendor, got, want)
+		}
+	}
+}
+
+func TestAcceptedDepths(t *testing.T) {
+	const chelsio = 0x1425
+	for _, c := range []struct {
+		vendor uint32
+		iwarp  bool
+		serves int
+	}{
+		{vendorIntel, false, 1}, {chelsio, true, 1}, {vendorIntel, true, 2}, {vendorSIW, true, 2},
+	} {
+		card := traits{iwarp: c.iwarp, siw: c.vendor == vendorSIW}
+		setUint32(&card.attr.vendor_id, c.vendor)
+		got := card.accepted(cmEvent{peer: verbs.ConnParam{ResponderResources: 1, InitiatorDepth: 2}})
+		if got.ResponderResources != c.serves || got.InitiatorDepth != 3-c.serves {
+			t.Errorf("%+v: got %+v", c, got)
+		}
+	}
+}

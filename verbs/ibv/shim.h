@@ -87,6 +87,9 @@ static inline void xr_fill_send(struct ibv_send_wr *w, const struct xr_send *s)
 static inline int xr_post_send(struct ibv_qp *qp, const struct xr_send *s, int n, struct ibv_sge *sge)
 {
 	struct ibv_send_wr wr[XR_BATCH], *bad;
+	// irdma takes the first SGE of a Write or Read even if there are none, and
+	// cxgb4 looks at its length, so an empty list must be neither stale nor NULL.
+	struct ibv_sge none = {0};
 
 	memset(wr, 0, n * sizeof(*wr));
 	for (int i = 0; i < n; i++) {
@@ -94,12 +97,20 @@ static inline int xr_post_send(struct ibv_qp *qp, const struct xr_send *s, int n
 		wr[i].next = i + 1 < n ? &wr[i + 1] : NULL;
 		wr[i].opcode = s[i].opcode;
 		wr[i].send_flags = s[i].flags;
-		wr[i].sg_list = sge;
+		wr[i].sg_list = s[i].sges ? sge : &none;
 		wr[i].num_sge = s[i].sges;
 		sge += s[i].sges;
 		xr_fill_send(&wr[i], &s[i]);
 	}
+	// cxgb4 fuses a chain of one Write and one Send of 16 bytes, and then
+	// overlooks that the Write is inline and has no local key.
+	int apart = n == 2 && wr[0].opcode == IBV_WR_RDMA_WRITE && (wr[0].send_flags & IBV_SEND_INLINE) &&
+		    wr[1].sg_list->length == 16;
+	if (apart)
+		wr[0].next = NULL;
 	int rc = xr_errno(ibv_post_send(qp, wr, &bad));
+	if (apart && !rc)
+		rc = xr_errno(ibv_post_send(qp, &wr[1], &bad));
 	for (int i = 0; i < n; i++)
 		if (s[i].opcode == IBV_WR_BIND_MW)
 			wr[i].bind_mw.mw->rkey = s[i].key;

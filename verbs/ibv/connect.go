@@ -240,6 +240,13 @@ func (q *qp) exchange(param C.struct_rdma_conn_param, data []byte) (cmEvent, err
 	case err != nil:
 		return cmEvent{}, stepError(step, err)
 	}
+	// Until an iWARP dial has its answer, the kernel blocks both rdma_disconnect
+	// and rdma_destroy_id. So that answer is waited for here, even after an
+	// error, where teardown can leave the wait behind.
+	giveUp, cause := q.done, q.Err
+	if q.dev.iwarp && !q.passive {
+		giveUp, cause = id.over, func() error { return id.ended }
+	}
 	for received := q.received; ; {
 		select {
 		case e := <-id.steps:
@@ -249,12 +256,12 @@ func (q *qp) exchange(param C.struct_rdma_conn_param, data []byte) (cmEvent, err
 			if received = nil; q.passive && !q.dev.iwarp {
 				C.rdma_notify(id.c, C.IBV_EVENT_COMM_EST)
 			}
-		case <-q.done:
+		case <-giveUp:
 			select {
 			case e := <-id.steps:
 				return e, nil
 			default:
-				return cmEvent{}, q.Err()
+				return cmEvent{}, cause()
 			}
 		}
 	}

@@ -350,3 +350,26 @@ func TestShortChains(t *testing.T) {
 	}
 	client.do(&verbs.SendWR{Op: verbs.OpWrite})
 }
+
+// Close does not wait for the peer's answer. siw would wait 10 s for it.
+func TestCloseUnansweredDial(t *testing.T) {
+	d, p := findTarget(t), New(nil)
+	l, err := p.Listen(t.Context(), d.anyPort())
+	must(t, err)
+	defer l.Close()
+	q, err := p.Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
+	must(t, err)
+	defer q.Close()
+	result := make(chan error, 1)
+	go func() { result <- q.Connect(t.Context(), verbs.ConnParam{}) }()
+	r, err := l.Accept(t.Context())
+	must(t, err)
+	defer r.Reject()
+
+	start := time.Now()
+	must(t, q.Close())
+	if took := time.Since(start); took > 5*time.Second {
+		t.Errorf("Close took %v", took)
+	}
+	wantError(t, <-result, net.ErrClosed)
+}

@@ -95,6 +95,7 @@ func (q *qp) start(cfg verbs.QPConfig) error {
 	if err := q.create(cfg); err != nil {
 		q.destroyQueues()
 		q.leaveDevice()
+		heap.addUser(-1)
 		return err
 	}
 	q.sq.init(q.info.Caps.SendDepth)
@@ -187,17 +188,18 @@ func (q *qp) teardown() {
 	q.dead = true
 	q.changed.Broadcast()
 
-	if !stuck {
+	if stuck {
+		// The queue pair never opened, is in its error state and has no registered
+		// buffer, so it can wait for the handshake without anyone waiting for it.
+		go func() {
+			<-handshake
+			q.destroyQueues()
+			q.leaveDevice()
+		}()
+	} else {
 		q.unlocked(q.leaveDevice)
-		return
 	}
-	// The queue pair never opened, is in its error state and has no registered
-	// buffer, so it can wait for the connect call without anyone waiting for it.
-	go func() {
-		<-handshake
-		q.destroyQueues()
-		q.leaveDevice()
-	}()
+	q.unlocked(func() { heap.addUser(-1) })
 }
 
 // awaitHandshake waits for shakeHands, unless that is waiting for the peer.
@@ -238,5 +240,4 @@ func (q *qp) leaveDevice() {
 	} else {
 		q.id.destroy()
 	}
-	heap.addUser(-1)
 }

@@ -146,9 +146,9 @@ func (m *manager) dispatch(channel *C.struct_rdma_event_channel) bool {
 	}
 	if e.kind == C.RDMA_CM_EVENT_CONNECT_REQUEST {
 		id, listener := m.adopt(raw.id), m.ids[raw.listener]
-		err := id.attach()
+		usable := id.attach() == nil && id.dev != nil
 		m.mu.Unlock()
-		if err != nil || listener == nil {
+		if !usable || listener == nil {
 			id.reject()
 		} else {
 			listener.onRequest(id, e)
@@ -174,6 +174,9 @@ func (id *cmID) handle(e cmEvent) error {
 	}
 	switch e.kind {
 	case C.RDMA_CM_EVENT_ADDR_RESOLVED, C.RDMA_CM_EVENT_ROUTE_RESOLVED, C.RDMA_CM_EVENT_ESTABLISHED:
+		if id.dev == nil {
+			return syscall.ENODEV
+		}
 		select {
 		case id.steps <- e:
 		default:
@@ -230,7 +233,7 @@ func rejection(t *traits, status int) error {
 }
 
 // attach takes a share of the device, if librdmacm has bound the ID to one.
-// cm.mu is held.
+// It never binds one to a device whose node GUID is 0. cm.mu is held.
 func (id *cmID) attach() (err error) {
 	if id.dev != nil || id.c.verbs == nil {
 		return nil

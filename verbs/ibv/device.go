@@ -229,6 +229,10 @@ func describe(dev *C.struct_ibv_device) (Device, error) {
 	if err != nil {
 		return Device{}, err
 	}
+	if t.attr.node_guid == 0 {
+		return Device{}, fmt.Errorf("ibv: librdmacm cannot use %s, whose node GUID is 0: "+
+			"give the virtual function a MAC address or node GUID on its host, and bind its driver again", t.name)
+	}
 	windows, note := t.useWindows(automatic)
 	d := Device{Name: t.name, Link: "InfiniBand", Registration: registrationName(windows), Note: note}
 	if !t.rxe && !t.siw {

@@ -143,3 +143,14 @@ func TestAcceptedDepths(t *testing.T) {
 		}
 	}
 }
+
+// librdmacm can report an address as resolved and leave its ID with no device.
+func TestResolvedWithoutDevice(t *testing.T) {
+	const addrResolved = 0
+	id := &cmID{steps: make(chan cmEvent, 1)}
+	setNew(&id.c)
+	wantError(t, id.handle(cmEvent{kind: addrResolved}), syscall.ENODEV)
+}
+
+// setNew points a field at a zero value of a C type.
+func setNew[T any](field **T) { *field = new(T) }

@@ -192,6 +192,7 @@ static inline int xr_get_cm_event(struct rdma_event_channel *channel, struct xr_
 {
 	struct rdma_cm_event *e;
 
+	errno = 0;
 	if (rdma_get_cm_event(channel, &e))
 		return errno;
 	const struct rdma_conn_param *p = &e->param.conn;
@@ -199,7 +200,8 @@ static inline int xr_get_cm_event(struct rdma_event_channel *channel, struct xr_
 		.id = e->id,
 		.listener = e->listen_id,
 		.kind = e->event,
-		.status = e->status,
+		// Where a step of librdmacm's own has failed, the reason is in errno.
+		.status = e->status == -1 && errno ? -errno : e->status,
 		.responder_resources = p->responder_resources,
 		.initiator_depth = p->initiator_depth,
 		.rnr_retry = p->rnr_retry_count,

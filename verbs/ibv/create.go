@@ -196,7 +196,9 @@ func (q *qp) destroyQueues() {
 	if q.events != nil {
 		q.events.close()
 	}
-	if q.channel != nil {
-		C.ibv_destroy_comp_channel(q.channel)
+	// A card that has gone cannot destroy the completion queue, and libibverbs
+	// then keeps the channel open.
+	if q.channel != nil && C.ibv_destroy_comp_channel(q.channel) != 0 {
+		syscall.Close(int(q.channel.fd))
 	}
 }

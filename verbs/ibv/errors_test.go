@@ -154,3 +154,26 @@ func TestResolvedWithoutDevice(t *testing.T) {
 
 // setNew points a field at a zero value of a C type.
 func setNew[T any](field **T) { *field = new(T) }
+
+func TestSysfsEntry(t *testing.T) {
+	class := filepath.Join(t.TempDir(), "infiniband_verbs")
+	path := filepath.Join(class, "uverbs0")
+	must(t, os.MkdirAll(path, 0o755))
+	entry, err := findEntry(path)
+	must(t, err)
+	check := func(when string, want bool) {
+		t.Helper()
+		if got := entry.gone(); got != want {
+			t.Errorf("%s: gone is %v", when, got)
+		}
+	}
+	check("at first", false)
+	must(t, os.Rename(path, path+".old"))
+	check("after a removal", true)
+	must(t, os.Mkdir(path, 0o755))
+	check("with another device in its place", true)
+	must(t, os.Rename(class, class+".old"))
+	check("with no sysfs", false)
+	must(t, os.MkdirAll(path, 0o755))
+	check("with another sysfs", false)
+}

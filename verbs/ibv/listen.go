@@ -23,6 +23,10 @@ const (
 	backlog       = 1024             // requests that wait for Accept
 	maxRequestAge = 10 * time.Second // and for how long
 	portAttempts  = 8
+
+	// After a failover, an address is listened on again at this interval, this often.
+	rebindInterval = 100 * time.Millisecond
+	rebindAttempts = 50
 )
 
 type listener struct {
@@ -132,12 +136,28 @@ func (l *listener) lost(id *cmID, cause error) {
 		cause = nil
 	} else if errors.Is(cause, errAddrChange) {
 		l.unbind()
-		cause = l.bind(l.addr)
+		cause = l.rebind()
 	}
 	l.bindMu.Unlock()
 	if cause != nil {
 		l.stop(fmt.Errorf("no longer listening on %v: %w", l.info.LocalAddr, cause))
 	}
+}
+
+// rebind listens on an address that has moved. The kernel moves its GID to the
+// new port in the background, so for a moment the old port has it, or none.
+func (l *listener) rebind() (err error) {
+	for range rebindAttempts {
+		select {
+		case <-l.done:
+			return nil
+		case <-time.After(rebindInterval):
+		}
+		if err = l.bind(l.addr); err == nil {
+			break
+		}
+	}
+	return err
 }
 
 func (l *listener) enqueue(id *cmID, e cmEvent) {

@@ -8,6 +8,7 @@ import "C"
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,27 +28,57 @@ const removalInterval = time.Second
 // contexts.
 type removalWatch struct {
 	context        *C.struct_ibv_context // a map key only: it may have been freed
-	name, path     string
-	entry          os.FileInfo
+	name           string
+	entry          sysfsEntry
 	node           unix.Stat_t
 	cmdFD, asyncFD int
 	announced      bool // the connection manager has told of the removal
 	timer          *time.Timer
 }
 
-func (m *manager) watchRemoval(d *device) {
-	if w := m.watches[d.context]; w != nil && w.isOpen() {
-		return
+// A sysfsEntry is a device's directory, as it was once found.
+type sysfsEntry struct {
+	path        string
+	self, class os.FileInfo
+}
+
+func findEntry(path string) (e sysfsEntry, err error) {
+	e.path = path
+	if e.class, err = os.Stat(filepath.Dir(path)); err == nil {
+		e.self, err = os.Stat(path)
 	}
+	return e, err
+}
+
+// gone reports whether the device has been removed or replaced. A process that
+// has lost sight of the same sysfs, as by chroot, cannot tell.
+func (e sysfsEntry) gone() bool {
+	now, err := findEntry(e.path)
+	return os.SameFile(now.class, e.class) && (os.IsNotExist(err) || err == nil && !os.SameFile(now.self, e.self))
+}
+
+func (m *manager) watchRemoval(d *device) {
 	w := &removalWatch{
 		context: d.context,
 		name:    d.name,
-		path:    C.GoString(&d.context.device.dev_path[0]),
 		cmdFD:   int(d.context.cmd_fd),
 		asyncFD: int(d.context.async_fd),
 	}
 	var err error
-	if w.entry, err = os.Stat(w.path); err != nil || unix.Fstat(w.cmdFD, &w.node) != nil {
+	w.entry, err = findEntry(C.GoString(&d.context.device.dev_path[0]))
+	// The context of a device that has come back can have the old one's address
+	// and descriptors, and in a container its node too. The old watch must not
+	// close it.
+	for context, old := range m.watches {
+		if old.cmdFD != w.cmdFD {
+			continue
+		}
+		if context == w.context && old.isOpen() && (err != nil || os.SameFile(old.entry.self, w.entry.self)) {
+			return
+		}
+		delete(m.watches, context)
+	}
+	if err != nil || unix.Fstat(w.cmdFD, &w.node) != nil {
 		return
 	}
 	m.watches[d.context] = w
@@ -61,8 +92,7 @@ func (w *removalWatch) isOpen() bool {
 }
 
 func (w *removalWatch) check() {
-	entry, err := os.Stat(w.path)
-	gone := os.IsNotExist(err) || err == nil && !os.SameFile(entry, w.entry)
+	gone := w.entry.gone()
 
 	cm.mu.Lock()
 	defer cm.mu.Unlock()

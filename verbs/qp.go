@@ -168,6 +168,10 @@ type Caps struct {
 	// Detach says that OpLocalInv takes the [Detach] flag.
 	Detach bool
 
+	// KeysRecur says that the next Map of any MR may get a key that has just
+	// been invalidated. A peer that still holds it could then reach the new buffer.
+	KeysRecur bool
+
 	// RNRRetry says that a Send which finds no Receive can be repeated.
 	RNRRetry bool
 }

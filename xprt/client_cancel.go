@@ -25,6 +25,7 @@ const (
 var (
 	errUnmapStalled = fmt.Errorf("a cancelled call's keys were not invalidated within %v", unmapTimeout)
 	errAbandoned    = fmt.Errorf("the peer did not answer a cancelled call within %v", abandonTimeout)
+	errKeysRecur    = errors.New("the peer still holds a cancelled call's keys, which the device may give to another call")
 )
 
 // A canceller is the part of a Client that ends calls early. One timer serves

@@ -103,6 +103,9 @@ func (r *rpc) Completed(ok bool) {
 	case r.answered:
 		c.settle(r)
 	default:
+		if r.conn.info.Caps.KeysRecur {
+			r.conn.fail(errKeysRecur) // before the caller can offer its buffers again
+		}
 		c.abandon(r)
 	}
 }

@@ -226,6 +226,27 @@ func TestCancelGrace(t *testing.T) {
 	})
 }
 
+// The late Write of a cancelled call would otherwise land in the next call that
+// has the same sink.
+func TestCancelWhereKeysRecur(t *testing.T) {
+	inBubble(t, func(e *env) {
+		c, p, _ := e.faultyClient(faulty.Config{NoDetach: true, KeysRecur: true}, noReconnect)
+		p.cancelled(c, null(c)) // which has no key
+		synctest.Wait()
+		e.must(p.qp.Err())
+
+		call, next := withSink(c), withSink(c)
+		next.Sinks = call.Sinks
+		p.cancelled(c, call)
+		_, err := c.RoundTrip(e.ctx, next)
+		e.wantError(err, xprt.ErrConnLost)
+		if errors.Is(err, xprt.ErrMayHaveRun) {
+			e.Error("the sink was offered again on the same connection")
+		}
+		e.takes(0, 0, func() { await(e, p.qp.Done()) })
+	})
+}
+
 // No timer may be needed to find out that the request with the waiter never went in.
 func TestChainPostedInPart(t *testing.T) {
 	onClient := func(op verbs.Opcode, provoke func(*peer, context.CancelFunc), want error) func(*env) {

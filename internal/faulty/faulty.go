@@ -67,6 +67,9 @@ type Config struct {
 	// SameKey wraps an MR's tag all the way round at each Map.
 	SameKey bool
 
+	// KeysRecur only claims that capability.
+	KeysRecur bool
+
 	// Tamper may change a send request before the ledger sees it, to stand in
 	// for a bug in the poster.
 	Tamper func(*verbs.SendWR)

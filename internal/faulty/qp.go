@@ -58,6 +58,7 @@ func (q *qp) Info() verbs.Info {
 	info.Provider = q.p
 	info.Caps.Detach = info.Caps.Detach && !q.p.cfg.NoDetach
 	info.Caps.RemoteInvalidation = info.Caps.RemoteInvalidation && !q.p.cfg.NoRemoteInvalidation
+	info.Caps.KeysRecur = q.p.cfg.KeysRecur
 	return info
 }
 

@@ -97,6 +97,7 @@ func newScenario(seed uint64) *scenario {
 		SendDepth: oneOf(r, 0, 0, 1, 3, 8, 24), RecvDepth: oneOf(r, 0, 0, 14), MaxMap: oneOf(r, 0, 0, 2500, 4096),
 		NoDetach: oneIn(3), NoRemoteInvalidation: oneIn(3), SameKey: oneIn(4),
 	}
+	s.client.KeysRecur = s.client.NoDetach && s.client.SameKey
 	s.server = faulty.Config{SendDepth: oneOf(r, 0, 0, 1, 2, 8), RecvDepth: oneOf(r, 0, 0, 14)}
 
 	for range 1 + r.IntN(14) {

@@ -37,6 +37,7 @@ func (q *qp) create(cfg verbs.QPConfig) (err error) {
 		MaxSGE:             min(int(attr.max_sge), C.XR_MAX_SGE),
 		RemoteInvalidation: q.windows,
 		RNRRetry:           !q.dev.iwarp,
+		KeysRecur:          q.dev.keysRecur(q.windows),
 	}
 	caps.MaxReadSGE = min(max(int(attr.max_sge_rd), 1), caps.MaxSGE)
 	if q.domain, err = q.dev.joinDomain(q.windows, q.windows); err != nil {

@@ -87,6 +87,11 @@ func (t *traits) ops() verbs.OpSet {
 	return set
 }
 
+// keysRecur reports whether a new key may be one that has just ended. A card's
+// driver chooses the key of a plain registration, and mlx5 takes it from a cache
+// of those that were deregistered. rxe and siw move on to another.
+func (t *traits) keysRecur(windows bool) bool { return !windows && !t.rxe && !t.siw }
+
 // accepted returns what the peer stated in accepting a connection. siw, and
 // Intel's driver on iWARP, do not cross the depths over as the others do.
 func (t *traits) accepted(e cmEvent) verbs.ConnParam {

@@ -126,6 +126,12 @@ func TestSendWithInvalidate(t *testing.T) {
 	}
 }
 
+func TestKeysRecur(t *testing.T) {
+	if card := new(traits); !card.keysRecur(false) || card.keysRecur(true) {
+		t.Error("a card's keys recur with plain registrations, and only with them")
+	}
+}
+
 func TestAcceptedDepths(t *testing.T) {
 	const chelsio = 0x1425
 	for _, c := range []struct {

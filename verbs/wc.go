@@ -28,6 +28,11 @@ const (
 	WithImm  WCFlags = 1 << iota // Imm is valid
 	WithInv                      // InvalidatedKey is valid
 	Emulated                     // the provider did the work itself, in place of its device
+
+	// Followed says that another handler of this queue pair runs straight after
+	// this one, so a consumer may put off posting until then, and post for both
+	// in one chain. A provider need never set it.
+	Followed
 )
 
 // A Status is the outcome of a work request. The values are those of the verbs.

@@ -202,6 +202,7 @@ func (cc *clientConn) received(wr *verbs.RecvWR, wc *verbs.WC) {
 		h.Proc == rpcrdma.ProcNoMsg && len(h.Reads) > 0 && h.Reads[0].Position == 0)
 
 	c.mu.Lock()
+	cc.sq.BeginCompletion(wc)
 	var r *rpc
 	if !isCall && (err == nil || !errors.Is(err, rpcrdma.ErrShort) && h.Proc != rpcrdma.ProcDone) {
 		r = c.calls.get(h.XID)

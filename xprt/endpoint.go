@@ -119,6 +119,7 @@ func (e *endpoint) addReceives(n int) error {
 			} else {
 				e.receiveFailed(wc)
 			}
+			e.sq.EndCompletion(wc)
 		}
 		if _, err := e.qp.PostRecv(wr); err != nil {
 			return fmt.Errorf("posting a Receive: %w", err)

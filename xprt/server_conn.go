@@ -222,6 +222,7 @@ func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC) {
 
 	call.begin()
 	c.mu.Lock()
+	c.sq.BeginCompletion(wc)
 	c.traceReceive(call.record, time.Time{}, wc)
 	c.repost(wr)
 	if !c.takeCredit() {

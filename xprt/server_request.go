@@ -178,11 +178,17 @@ func (s *serverCall) pull(onReader bool) {
 	c.unlock(false)
 }
 
+// maxEarlyWrite is the largest Write that goes ahead of other calls' Sends. roce
+// can hand the kernel packets of one size as one message, which Writes and Sends
+// in turn would break up. A larger Write would hold those replies up.
+const maxEarlyWrite = 4 << 10
+
 // transfer pushes a Read or a Write.
 func (s *serverCall) transfer(op verbs.Opcode, kind trace.Kind, key uint32, addr uint64, buf []byte) *sendq.Request {
 	r := s.conn.sq.New(op, kind)
 	r.RemoteKey, r.RemoteAddr, r.Trace.Key = key, addr, key
 	r.SetBuffer(buf)
+	r.Early = op == verbs.OpWrite && len(buf) <= maxEarlyWrite
 	s.conn.sq.Push(r, s.record)
 	return r
 }

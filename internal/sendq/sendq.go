@@ -38,6 +38,9 @@ type Request struct {
 	// Waiter, if set, makes the request signalled.
 	Waiter Waiter
 
+	// Early lets the request pass others that have not been posted yet.
+	Early bool
+
 	// Trace describes the request in its span.
 	Trace trace.Request
 
@@ -67,6 +70,7 @@ type Queue struct {
 	depth int
 
 	posted, waiting list
+	early           list // to go in front of waiting
 	waitingSends    int
 	free            *Request
 	lastID          uint32
@@ -74,6 +78,10 @@ type Queue struct {
 	silentBytes     int
 	open            bool
 	unflushed       bool
+
+	// gathering holds posts back until the last completion of a batch. Only
+	// completion handlers change it, so they may read it without the lock.
+	gathering bool
 }
 
 // Init prepares q, which holds all requests back until Start. Send buffers
@@ -90,7 +98,7 @@ func (q *Queue) Start() {
 }
 
 // Room is the number of free slots, less the requests that wait for one.
-func (q *Queue) Room() int { return q.depth - q.posted.len - q.waiting.len }
+func (q *Queue) Room() int { return q.depth - q.posted.len - q.waiting.len - q.early.len }
 
 // Depth is the number of slots.
 func (q *Queue) Depth() int { return q.depth }
@@ -109,7 +117,7 @@ func (q *Queue) New(op verbs.Opcode, kind trace.Kind) *Request {
 		r.Done = r.completed
 	}
 	r.Op, r.Flags, r.CID = op, 0, verbs.CID{Queue: q.cq, Completion: r.id}
-	r.Trace = trace.Request{Kind: kind}
+	r.Early, r.Trace = false, trace.Request{Kind: kind}
 	return r
 }
 
@@ -145,15 +153,50 @@ func (q *Queue) Push(r *Request, record *trace.Record) {
 	if r.Trace.Kind == trace.WCSend {
 		q.waitingSends++
 	}
-	q.waiting.push(r)
+	if q.gathering && r.Early {
+		q.early.push(r)
+	} else {
+		q.waiting.push(r)
+	}
+}
+
+// BeginCompletion holds posts back if another completion follows wc, so that
+// what a batch of completions causes is posted as one chain. Every handler of
+// the queue pair must end with EndCompletion.
+func (q *Queue) BeginCompletion(wc *verbs.WC) { q.gathering = q.gathering || followed(wc) }
+
+// EndCompletion posts what was held back, if wc was the last of its batch. No
+// lock may be held.
+func (q *Queue) EndCompletion(wc *verbs.WC) {
+	if q.gathering && !followed(wc) {
+		q.endBatch()
+	}
+}
+
+func (q *Queue) endBatch() {
+	q.owner.Lock()
+	q.gathering = false
+	q.waiting.prepend(&q.early)
+	q.Post()
+	q.owner.Unlock()
+}
+
+func followed(wc *verbs.WC) bool {
+	return wc.Flags&verbs.Followed != 0 && wc.Status == verbs.StatusSuccess
 }
 
 // Post posts what was pushed as one chain, or as much of it as fits. The rest
 // follows as slots come free. If posting fails, it ends the connection, and
 // the waiters hear of it from Close.
 func (q *Queue) Post() {
+	if !q.gathering && q.waiting.head != nil {
+		q.post()
+	}
+}
+
+func (q *Queue) post() {
 	first, room := q.waiting.head, q.depth-q.posted.len
-	if first == nil || room <= 0 || !q.open {
+	if room <= 0 || !q.open {
 		return
 	}
 	n := 0
@@ -210,6 +253,7 @@ func (q *Queue) TakeFlush() bool {
 func (r *Request) completed(wc *verbs.WC) {
 	q := r.q
 	q.owner.Lock()
+	q.BeginCompletion(wc)
 	if r.Flags&verbs.Detach == 0 {
 		for earlier := q.posted.pop(); earlier != r; earlier = q.posted.pop() {
 			q.recycle(earlier) // it succeeded silently
@@ -224,6 +268,7 @@ func (r *Request) completed(wc *verbs.WC) {
 	q.end(r, ok)
 	q.Post()
 	q.owner.Unlock()
+	q.EndCompletion(wc)
 }
 
 func (q *Queue) end(r *Request, ok bool) {
@@ -260,32 +305,9 @@ func (q *Queue) Close() {
 	for q.posted.head != nil {
 		q.end(q.posted.pop(), false)
 	}
-	for q.waiting.head != nil {
+	for q.waiting.prepend(&q.early); q.waiting.head != nil; {
 		q.end(q.waiting.pop(), false)
 	}
 	q.waitingSends = 0
 	q.Trim()
-}
-
-type list struct {
-	head, tail *Request
-	len        int
-}
-
-func (l *list) push(r *Request) {
-	r.link = nil
-	if l.head == nil {
-		l.head = r
-	} else {
-		l.tail.link = r
-	}
-	l.tail = r
-	l.len++
-}
-
-func (l *list) pop() *Request {
-	r := l.head
-	l.head = r.link
-	l.len--
-	return r
 }

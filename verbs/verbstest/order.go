@@ -9,6 +9,7 @@ import (
 
 var orderCases = []testCase{
 	{"Order/Sends", testSendOrder},
+	{"Order/Followed", testFollowed},
 	{"Order/Writes", testWriteOrder},
 	{"Order/ReadSeesWrite", testReadSeesWrite},
 	{"Order/Fence", testFence},
@@ -28,6 +29,34 @@ func testSendOrder(e *env) {
 	}
 	for i := range in {
 		e.equal("a message", in[i][:server.received().Len], out[i])
+	}
+}
+
+// testFollowed ends a chain with a request that has no handler. A consumer that
+// waited for the completion after the one before it would wait for ever.
+func testFollowed(e *env) {
+	client, server := e.connect()
+	n := min(32, client.caps.SendDepth, server.caps.RecvDepth)
+	server.postRecv(server.slots(n-1, 4)...)
+	_, err := server.qp.PostRecv(&verbs.RecvWR{Buf: server.alloc(4)})
+	e.must(err)
+	var chain []*verbs.SendWR
+	for _, b := range client.slots(n, 4) {
+		chain = append(chain, with(verbs.Signaled, send(b)))
+	}
+	client.post(chain...)
+	for _, wr := range chain {
+		client.sent(wr)
+	}
+	for range n - 1 {
+		server.received()
+	}
+	for _, x := range []*end{client, server} {
+		x.mu.Lock()
+		if x.followed {
+			e.Error("the last completion that had a handler was marked Followed")
+		}
+		x.mu.Unlock()
 	}
 }
 

@@ -34,6 +34,7 @@ type queues struct {
 	mu           sync.Mutex
 	sends, recvs ledger
 	closed       bool
+	followed     bool // the latest completion promised another
 }
 
 // A ledger records one work queue. A request's completion ID is its index.
@@ -123,7 +124,9 @@ func (q *queues) complete(l *ledger, wc *verbs.WC) {
 	if broken := l.record(wc); broken != "" {
 		q.e.Errorf("request %v (%v) %s", wc.CID, wc.Status, broken)
 	}
+	q.followed = wc.Status == verbs.StatusSuccess && wc.Flags&verbs.Followed != 0
 	kept := *wc
+	kept.Flags &^= verbs.Followed
 	if wc.From != nil {
 		kept.From = new(*wc.From)
 	}

@@ -121,7 +121,11 @@ func (q *QP) runHandlers() {
 func (q *QP) handle(batch []completion) {
 	q.Mu.Unlock()
 	for i := range batch {
-		if e := &batch[i]; e.done != nil {
+		e := &batch[i]
+		if i+1 < len(batch) && batch[i+1].done != nil && e.wc.Status == verbs.StatusSuccess {
+			e.wc.Flags |= verbs.Followed
+		}
+		if e.done != nil {
 			e.done(&e.wc)
 		}
 	}

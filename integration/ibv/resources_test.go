@@ -5,6 +5,7 @@ package ibv_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"regexp"
@@ -119,6 +120,28 @@ func TestThousandConnections(t *testing.T) {
 		}
 		if log := g.KernelLog(t); log != "" {
 			t.Errorf("the kernel logged:\n%s", log)
+		}
+	})
+}
+
+// siw dials from a TCP port that the connection manager has chosen, and here TCP
+// has one in eight of those.
+func TestPortsTakenInTCP(t *testing.T) {
+	inGuests(t, func(t *testing.T, g *lab.Guest) {
+		const setting, first, ports = "/proc/sys/net/ipv4/ip_local_port_range", 25000, 64
+		p := ibv.New(nil)
+		_, addr, _ := serve(t, p, g.Addr)
+		for port := first; port < first+ports; port += 8 {
+			l, err := net.ListenTCP("tcp", &net.TCPAddr{Port: port})
+			must(t, err)
+			defer l.Close()
+		}
+		usual, err := os.ReadFile(setting)
+		must(t, err)
+		must(t, os.WriteFile(setting, fmt.Appendf(nil, "%d %d", first, first+ports-1), 0))
+		defer func() { must(t, os.WriteFile(setting, usual, 0)) }()
+		for range 40 {
+			must(t, echo(t.Context(), p, addr, load.Config{Count: 1}))
 		}
 	})
 }

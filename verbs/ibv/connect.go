@@ -32,15 +32,21 @@ type system struct {
 
 func (p *Provider) resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
 	id, err := eachAddress(ctx, addr, func(to netip.AddrPort) (*cmID, error) {
-		id, err := cm.newID(C.RDMA_PS_TCP)
-		if err != nil {
-			return nil, err
-		}
-		if err := p.findRoute(ctx, id, to); err != nil {
+		for try := 1; ; try++ {
+			id, err := cm.newID(C.RDMA_PS_TCP)
+			if err != nil {
+				return nil, err
+			}
+			if err := p.findRoute(ctx, id, to); err != nil {
+				id.destroy()
+				return nil, err
+			}
+			// siw dials from the connection manager's port, which knows nothing of TCP's.
+			if !id.dev.siw || try == portAttempts || !takenInTCP(id.localAddr()) {
+				return id, nil
+			}
 			id.destroy()
-			return nil, err
 		}
-		return id, nil
 	})
 	if err != nil {
 		return nil, err

@@ -13,6 +13,8 @@ SOAKFLAGS ?=
 LAB_PACKAGES ?= ./...
 
 PLATFORMS := linux/amd64 linux/arm64 linux/386 darwin/amd64 darwin/arm64 windows/amd64
+# What differs between 64-bit Unix systems. Vetting everything takes a minute for each.
+SYSTEM_PACKAGES := ./internal/packetio ./verbs/iwarp ./verbs/roce
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 
 .PHONY: help build test race lint integration bench soak fuzz dist api apidiff clean
@@ -29,13 +31,14 @@ test: ## Run the tests that need only Go
 race: ## Run them under the race detector (needs a C compiler)
 	$(GO) test -race $(TESTFLAGS) ./...
 
-lint: ## Lint both modules, and vet for each platform (needs golangci-lint and the libibverbs headers)
+lint: ## Lint both modules, and vet for other platforms (needs golangci-lint and the libibverbs headers)
 	$(GOLANGCI_LINT) run ./...
 	cd integration && $(GOLANGCI_LINT) run ./...
-	@set -e; for p in $(filter-out darwin/amd64,$(PLATFORMS)); do \
-		echo "go vet for $$p"; \
-		CGO_ENABLED=0 GOOS=$${p%/*} GOARCH=$${p#*/} $(GO) vet ./...; \
-	done
+	CGO_ENABLED=0 $(GO) vet ./...
+	CGO_ENABLED=0 GOOS=linux GOARCH=386 $(GO) vet ./...
+	CGO_ENABLED=0 GOOS=windows GOARCH=amd64 $(GO) vet ./...
+	CGO_ENABLED=0 GOOS=linux GOARCH=arm64 $(GO) vet $(SYSTEM_PACKAGES)
+	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 $(GO) vet $(SYSTEM_PACKAGES)
 
 # One package at a time: each runs its two guests side by side.
 integration: ## Test against Linux under QEMU (needs root on Debian 12); LAB_KERNEL=6.1 for the older kernel

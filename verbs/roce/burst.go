@@ -104,12 +104,12 @@ func (b *burst) add(p *wire.Packet, n int, spans ...[]byte) {
 	sum := b.summer.Begin(b.arena[start:], size, id)
 	b.list()
 	for _, span := range spans {
-		sum = wire.Continue(sum, span)
+		sum = b.summer.Continue(sum, span)
 		b.Buffers = append(b.Buffers, span)
 	}
 	if len(padding) > 0 {
 		b.arena = append(b.arena, padding...)
-		sum = wire.Continue(sum, b.arena[b.listed:])
+		sum = b.summer.Continue(sum, b.arena[b.listed:])
 	}
 	b.arena = wire.AppendICRC(b.arena, sum)
 }

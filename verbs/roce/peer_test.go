@@ -62,7 +62,7 @@ func (p *peer) seal(b []byte) []byte {
 	b = append(b, make([]byte, -len(b)&3)...)
 	var s wire.Summer
 	s.SetPath(netip.AddrPortFrom(p.from, wire.Port), p.to)
-	return wire.AppendICRC(b, wire.Continue(s.Begin(b[:wire.BTHLen], len(b)+wire.ICRCLen, 0xbeef), b[wire.BTHLen:]))
+	return wire.AppendICRC(b, s.Continue(s.Begin(b[:wire.BTHLen], len(b)+wire.ICRCLen, 0xbeef), b[wire.BTHLen:]))
 }
 
 // write sends b, and waits until it has had its effect.

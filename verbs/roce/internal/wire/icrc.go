@@ -29,6 +29,8 @@ type Summer struct {
 	dst netip.Addr
 	bth int // where the pseudo-header ends in buf
 	buf [lead + 4 + 40 + 8 + maxHead]byte
+
+	folded [foldedLen + foldBlock]byte // what fold made, and the bytes that it left
 }
 
 // SetPath names the sender and the receiver, which are of one address family.
@@ -62,11 +64,24 @@ func (s *Summer) Begin(head []byte, size int, id uint16) uint32 {
 	be.PutUint16(s.buf[s.bth-4:], uint16(8+size))
 	end := s.bth + copy(s.buf[s.bth:], head)
 	s.buf[s.bth+4] = 0xff
-	return Continue(^uint32(0), s.buf[end-max(64, (end-lead+15)&^15):end])
+	return crc32.Update(^uint32(0), crc32.IEEETable, s.buf[end-max(64, (end-lead+15)&^15):end])
 }
 
+const (
+	foldBlock = 128
+	foldedLen = 64
+	minFold   = 512 // below which folding saves nothing
+)
+
 // Continue adds the next bytes of a packet to its sum.
-func Continue(sum uint32, p []byte) uint32 { return crc32.Update(sum, crc32.IEEETable, p) }
+func (s *Summer) Continue(sum uint32, p []byte) uint32 {
+	if canFold && len(p) >= minFold {
+		whole := len(p) &^ (foldBlock - 1)
+		fold((*[foldedLen]byte)(s.folded[:]), ^sum, p[:whole])
+		sum, p = ^uint32(0), append(s.folded[:foldedLen], p[whole:]...)
+	}
+	return crc32.Update(sum, crc32.IEEETable, p)
+}
 
 // AppendICRC ends a packet with its sum.
 func AppendICRC(b []byte, sum uint32) []byte { return binary.LittleEndian.AppendUint32(b, sum) }
@@ -84,7 +99,7 @@ func (s *Summer) Check(packet []byte, guess uint16) (id uint16, ok bool) {
 		sum = s.Begin(body, len(packet), guess)
 	} else {
 		head := 16 + len(body)%16
-		sum = Continue(s.Begin(body[:head], len(packet), guess), body[head:])
+		sum = s.Continue(s.Begin(body[:head], len(packet), guess), body[head:])
 	}
 	diff := sum ^ binary.LittleEndian.Uint32(packet[len(body):])
 	switch {

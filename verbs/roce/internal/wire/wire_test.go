@@ -66,7 +66,7 @@ func TestCheckAtEveryLength(t *testing.T) {
 		body, id := make([]byte, n), uint16(r.Uint64())
 		_, _ = r.Read(body)
 		over4 := AppendICRC(bytes.Clone(body), plainICRC(body, id))
-		over6 := AppendICRC(bytes.Clone(body), Continue(v6.Begin(body[:BTHLen], n+ICRCLen, 0), body[BTHLen:]))
+		over6 := AppendICRC(bytes.Clone(body), v6.Continue(v6.Begin(body[:BTHLen], n+ICRCLen, 0), body[BTHLen:]))
 		if got, ok := v4.Check(over4, uint16(n%3)); !ok || got != id {
 			t.Fatalf("%d bytes with ID %d: Check = %d, %v", n, id, got, ok)
 		}

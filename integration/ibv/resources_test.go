@@ -118,7 +118,8 @@ func TestThousandConnections(t *testing.T) {
 		if now := descriptors(t); now > open {
 			t.Errorf("%d descriptors are open, and were %d", now, open)
 		}
-		if log := g.KernelLog(t); log != "" {
+		// Linux 6.1 says this whenever a port is queried.
+		if log := regexp.MustCompile(`.* speed is unknown.*\n?`).ReplaceAllString(g.KernelLog(t), ""); log != "" {
 			t.Errorf("the kernel logged:\n%s", log)
 		}
 	})
@@ -219,8 +220,14 @@ func TestBondFailover(t *testing.T) {
 		g.Run(t, "ip link set lag0 type bond active_slave port1")
 		// The server's end may hear of it first and hang up, or the device may fail a request before either does.
 		if err := ended(); !errors.Is(err, verbs.ErrDisconnected) && !strings.Contains(err.Error(), "address has moved") &&
-			!strings.Contains(err.Error(), "its link changed") {
+			!strings.Contains(err.Error(), "its link changed") && !strings.Contains(err.Error(), "LOC_QP_OP_ERR") {
 			t.Errorf("the calls ended with: %v", err)
+		}
+		if g.Driver == "siw" && g.Linux61(t) { // where the address never comes back to the device
+			if err := <-stopped; !errors.Is(err, ibv.ErrNoDevice) {
+				t.Errorf("Serve returned %v", err)
+			}
+			return
 		}
 		eventually(t, func() string {
 			select {

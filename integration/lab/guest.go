@@ -89,6 +89,12 @@ func use(t testing.TB, m *machine) *Guest {
 	return g
 }
 
+// Linux61 reports whether the guest runs the older of the lab's kernels.
+func (g *Guest) Linux61(t testing.TB) bool {
+	t.Helper()
+	return strings.HasPrefix(g.Run(t, "uname -r"), "6.1.")
+}
+
 // KernelLog returns what the kernel has logged since the test got the guest.
 func (g *Guest) KernelLog(t testing.TB) string {
 	t.Helper()

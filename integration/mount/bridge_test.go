@@ -54,6 +54,9 @@ func TestBridge(t *testing.T) {
 			{"vers=3", 1}, {"vers=4.0", 1}, {"vers=4.1", 1}, {"vers=4.2", 1}, {"vers=4.2,nconnect=4", 4},
 		} {
 			t.Run(c.options, func(t *testing.T) {
+				if g.Linux61(t) {
+					c.transports = 1 // it ignores nconnect over RDMA
+				}
 				dir := exportDir(t, g)
 				mountBridge(t, g, c.options, dir).checkWorkload(t, guestShell(g, dir), c.transports)
 			})

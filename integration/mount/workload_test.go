@@ -93,8 +93,12 @@ func (m *mount) checkGit(t *testing.T) {
 // checkStress runs stress-ng's file stressors together, each checking its data.
 // They stop at a count, not a time, so that a slow machine does as much.
 func (m *mount) checkStress(t *testing.T) {
+	order := "wr-rnd"
+	if m.g.Linux61(t) {
+		order = "wr-seq" // with holes, it finds wrong data between Linux's own client and server, over TCP too
+	}
 	out := m.run(t, `stress-ng --verify --temp-path . --metrics-brief \
-		--hdd 1 --hdd-ops 64 --hdd-bytes 1m --hdd-opts wr-rnd,rd-rnd,direct \
+		--hdd 1 --hdd-ops 64 --hdd-bytes 1m --hdd-opts `+order+`,rd-rnd,direct \
 		--readahead 1 --readahead-ops 64 --readahead-bytes 1m --seek 1 --seek-ops 16 --seek-size 1m \
 		--mmap 1 --mmap-ops 1 --mmap-file --mmap-bytes 256k --rename 1 --rename-ops 32 --dentry 1 --dentry-ops 48 --dentries 16`)
 	t.Log(out)

@@ -25,6 +25,7 @@ func hasVPCLMULQDQ() bool
 
 // fold reduces p, which is one or more whole foldBlocks, to bytes that take a
 // clear CRC register to where p takes register.
-//
+func fold(to *[foldedLen]byte, register uint32, p []byte) { foldBy(to, register, p, &foldFactors) }
+
 //go:noescape
-func fold(to *[foldedLen]byte, register uint32, p []byte)
+func foldBy(to *[foldedLen]byte, register uint32, p []byte, factors *[4]uint64)

@@ -16,18 +16,19 @@ TEXT ·hasVPCLMULQDQ(SB), NOSPLIT, $0-1
 	VPXOR      next, Y5, Y5        \
 	VPXOR      Y5, sum, sum
 
-// func fold(to *[64]byte, register uint32, p []byte)
-TEXT ·fold(SB), NOSPLIT, $0-40
+// func foldBy(to *[64]byte, register uint32, p []byte, factors *[4]uint64)
+TEXT ·foldBy(SB), NOSPLIT, $0-48
 	MOVQ           to+0(FP), DI
 	MOVL           register+8(FP), AX
 	MOVQ           p_base+16(FP), SI
 	MOVQ           p_len+24(FP), CX
+	MOVQ           factors+40(FP), DX
 	VMOVD          AX, X0
 	VPXOR          (SI), Y0, Y0
 	VMOVDQU        32(SI), Y1
 	VMOVDQU        64(SI), Y2
 	VMOVDQU        96(SI), Y3
-	VBROADCASTI128 ·foldFactors+0(SB), Y4
+	VBROADCASTI128 (DX), Y4
 
 block:
 	ADDQ $128, SI
@@ -40,7 +41,7 @@ block:
 	JMP  block
 
 halve:
-	VBROADCASTI128 ·foldFactors+16(SB), Y4
+	VBROADCASTI128 16(DX), Y4
 	FOLD(Y0, Y2)
 	FOLD(Y1, Y3)
 	VMOVDQU        Y0, (DI)

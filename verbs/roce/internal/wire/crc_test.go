@@ -9,7 +9,7 @@ import (
 func TestContinue(t *testing.T) {
 	var s Summer
 	random, data := rand.NewChaCha8([32]byte{}), make([]byte, MaxPacket+32)
-	random.Read(data)
+	_, _ = random.Read(data)
 	t.Log("folding:", canFold)
 	for n := range MaxPacket + 1 {
 		sum, p := uint32(random.Uint64()), data[n%31:][:n]

@@ -30,6 +30,8 @@ func TestFaultDuringCopy(t *testing.T) {
 		faults := []string{"relink", "knfsd restart"}
 		if g.Driver == "siw" {
 			faults = faults[1:]
+			// Stopped in the middle of a Read, knfsd can destroy its queue pair with its own MRs still out.
+			g.AllowWarning("ib_destroy_qp_user", "svc_rdma_free", "nfsd_destroy_serv")
 		}
 		for _, fault := range faults {
 			t.Run(fault+"/put", func(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 )
@@ -24,6 +23,9 @@ type Guest struct {
 
 	m    *machine
 	mark string // where this test's part of the kernel log begins
+
+	// known holds the kernel's own faults that this test may provoke.
+	known [][]string
 }
 
 // RXE returns the guest with software RoCE, and boots it if it is not
@@ -57,8 +59,6 @@ func Each(t *testing.T, test func(t *testing.T, g *Guest)) {
 // Inside reports whether this process runs in a guest, started by [Guest.RunTests].
 func Inside() bool { return os.Getenv(envInside) != "" }
 
-var kernelTrouble = regexp.MustCompile(`BUG:|WARNING:|Oops|Call Trace:`)
-
 func use(t testing.TB, m *machine) *Guest {
 	t.Helper()
 	if os.Getenv(envScratch) == "" {
@@ -80,7 +80,7 @@ func use(t testing.TB, m *machine) *Guest {
 	g.Run(t, "echo %s >/dev/kmsg", Quote(g.mark))
 	t.Cleanup(func() {
 		switch log := g.KernelLog(t); {
-		case kernelTrouble.MatchString(log):
+		case inTrouble(log, g.known):
 			t.Errorf("the %s guest's kernel is in trouble:\n%s", g.Driver, log)
 		case t.Failed() && log != "":
 			t.Logf("the %s guest's kernel log:\n%s", g.Driver, log)
@@ -93,16 +93,6 @@ func use(t testing.TB, m *machine) *Guest {
 func (g *Guest) Linux61(t testing.TB) bool {
 	t.Helper()
 	return strings.HasPrefix(g.Run(t, "uname -r"), "6.1.")
-}
-
-// KernelLog returns what the kernel has logged since the test got the guest.
-func (g *Guest) KernelLog(t testing.TB) string {
-	t.Helper()
-	log := g.Run(t, "dmesg")
-	if _, since, ok := cutLast(log, g.mark); ok {
-		log = since
-	}
-	return strings.TrimSpace(log)
 }
 
 // Install copies a file into the guest, once, and returns its path there.

@@ -29,6 +29,13 @@ func read(t *testing.T, path string) string {
 	return strings.ReplaceAll(string(b), "\r\n", "\n")
 }
 
+// leftOut reports whether the tests run from a module zip, and path is in one
+// of the other modules, which such a zip leaves out.
+func leftOut(path string) bool {
+	_, err := os.Stat("integration")
+	return err != nil && regexp.MustCompile(`^(integration|examples/(gonfs|generated))`).MatchString(filepath.ToSlash(path))
+}
+
 // Each Go block is an excerpt of a file that is compiled: its lines stand
 // there in the same order.
 func TestCodeInDocsIsCompiled(t *testing.T) {
@@ -39,8 +46,8 @@ func TestCodeInDocsIsCompiled(t *testing.T) {
 				t.Errorf("%s: this block does not say where it is from:\n%s", page, m[2])
 				continue
 			}
-			if _, err := os.Stat("integration"); err != nil && strings.HasPrefix(m[1], "integration/") {
-				continue // a module zip leaves that module out
+			if leftOut(m[1]) {
+				continue
 			}
 			source := strings.Split(read(t, m[1]), "\n")
 			for line := range strings.Lines(m[2]) {
@@ -67,10 +74,8 @@ func TestLinksInDocs(t *testing.T) {
 			if m[1] != "" {
 				target = filepath.Join(filepath.Dir(page), m[1])
 			}
-			if strings.HasPrefix(target, "integration") {
-				if _, err := os.Stat("integration"); err != nil {
-					continue
-				}
+			if leftOut(target) {
+				continue
 			}
 			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", page, err)

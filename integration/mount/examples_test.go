@@ -22,9 +22,9 @@ func TestNativeAndTypedExamples(t *testing.T) {
 		if err := os.WriteFile(file, data, 0o644); err != nil {
 			t.Fatal(err)
 		}
-		server := lab.Start(t, lab.Build(t, "integration/examples/native"), "-provider", g.Provider, "-listen", g.Host, file)
+		server := lab.Start(t, lab.Build(t, "examples/native"), "-provider", g.Provider, "-listen", g.Host, file)
 		server.WaitFor(t, "serving")
-		client := g.Install(t, lab.BuildIBV(t, "integration/examples/typed"))
+		client := g.Install(t, lab.BuildIBV(t, "examples/typed"))
 		if got, want := g.Run(t, "%s -provider ibv %s | sha256sum", client, g.Host), fmt.Sprintf("%x  -", sha256.Sum256(data)); got != want {
 			t.Errorf("the guest's checksum is %s, want %s", got, want)
 		}

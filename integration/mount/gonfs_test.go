@@ -25,7 +25,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
-const gonfsDir = "integration/examples/gonfs"
+const gonfsDir = "examples/gonfs"
 
 func TestGoNFS(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {

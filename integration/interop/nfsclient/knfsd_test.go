@@ -102,7 +102,7 @@ func TestLoaderExample(t *testing.T) {
 	g := lab.SIW(t)
 	dir, url := exported(t, g, "3")
 	g.Run(t, "cd %s; chmod 755 .; mkdir d; truncate -s 9M d/shard; touch empty", dir)
-	if got := lab.Run(t, lab.Build(t, "integration/examples/loader"), url); got != `"d/shard": 9437184 bytes`+"\n"+`"empty": 0 bytes` {
+	if got := lab.Run(t, lab.Build(t, "examples/loader"), url); got != `"d/shard": 9437184 bytes`+"\n"+`"empty": 0 bytes` {
 		t.Errorf("the loader printed\n%s", got)
 	}
 }

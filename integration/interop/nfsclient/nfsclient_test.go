@@ -63,7 +63,7 @@ func startBridge(t *testing.T, ip, to string) {
 func TestGoNFS(t *testing.T) {
 	const ip = "127.0.0.2"
 	dir := lab.TempDir(t)
-	lab.Start(t, lab.Build(t, "integration/examples/gonfs"), "-provider", "iwarp", "-host", ip, "-port", "20050", dir).WaitFor(t, "serving")
+	lab.Start(t, lab.Build(t, "examples/gonfs"), "-provider", "iwarp", "-host", ip, "-port", "20050", dir).WaitFor(t, "serving")
 	startBridge(t, ip, ip+":20048")
 	nfstest.Run(t, local(dir, "nfs://"+ip, nfs.Config{MountPort: 20048}, "HardLinks"))
 }

@@ -18,7 +18,7 @@ const storeProgram = 0x20000017 // of the example
 
 // The example announces itself, and the guest's rpcinfo and package rpcbind find it.
 func TestRpcinfo(t *testing.T) {
-	g, example := lab.SIW(t), lab.Build(t, "integration/examples/generated")
+	g, example := lab.SIW(t), lab.Build(t, "examples/generated")
 	args := []string{"-provider", "iwarp", "-serve", "-announce", "-rdma", "[::]:20050", "-tcp", "[::]:20051"}
 
 	t.Run("by rpcbind", func(t *testing.T) {

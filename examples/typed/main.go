@@ -12,7 +12,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/integration/examples/blob"
+	"github.com/xprtrdma/xprtrdma/examples/blob"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"

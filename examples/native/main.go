@@ -15,7 +15,7 @@ import (
 	"os/signal"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/integration/examples/blob"
+	"github.com/xprtrdma/xprtrdma/examples/blob"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"

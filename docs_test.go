@@ -115,16 +115,26 @@ func TestTablesInDocs(t *testing.T) {
 	}
 }
 
-// A program that embeds the library links no telemetry SDK, gRPC or CLI library.
-func TestLibraryDependencies(t *testing.T) {
-	out, err := exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", "./xprt/...", "./verbs/...", "./trace", "./rpcrdma", "./frwr").Output()
+// goList returns the words that go list prints.
+func goList(t *testing.T, args ...string) []string {
+	t.Helper()
+	out, err := exec.Command("go", append([]string{"list"}, args...)...).Output()
 	if err != nil {
 		t.Fatal(err)
 	}
+	return strings.Fields(string(out))
+}
+
+// A program that embeds the library links no telemetry SDK, gRPC or CLI library,
+// and no Kerberos library unless it imports package krb5.
+func TestLibraryDependencies(t *testing.T) {
+	packages := goList(t, "./xprt/...", "./verbs/...", "./trace", "./rpcrdma", "./frwr")
+	packages = slices.DeleteFunc(packages, func(path string) bool { return strings.Contains(path, "/xprt/gss/krb5") })
+	modules := goList(t, append([]string{"-deps", "-f", "{{with .Module}}{{.Path}}{{end}}"}, packages...)...)
 	allowed := regexp.MustCompile(`^(github.com/(xprtrdma/xprtrdma|rasky/go-xdr)|golang.org/x/\w+|go.opentelemetry.io/otel(/trace|/metric|/log)?)$`)
 	// The OpenTelemetry API itself needs these.
 	needed := []string{"github.com/go-logr/logr", "github.com/go-logr/stdr", "github.com/cespare/xxhash/v2", "go.opentelemetry.io/auto/sdk"}
-	for _, module := range slices.Compact(slices.Sorted(strings.FieldsSeq(string(out)))) {
+	for _, module := range slices.Compact(slices.Sorted(slices.Values(modules))) {
 		if !allowed.MatchString(module) && !slices.Contains(needed, module) {
 			t.Errorf("the library depends on %s", module)
 		}

@@ -18,7 +18,7 @@ func TestOnlyEligibleItemsMayBeReadChunks(t *testing.T) {
 		"v3 REMOVE's name":           {call3(12, fh, words(4)), nil, "name", false},
 		"v3 GETATTR's handle":        {call3(1, words(4)), nil, "hndl", false},
 		"after the arguments":        {call3(1, fh), nil, "junk", false},
-		"SETACL's entries":           {callOf(programNFSACL, 3, 2, fh, words(1, 1)), nil, "acls", false},
+		"SETACL's entries":           {callOf(100227, 3, 2, fh, words(1, 1)), nil, "acls", false},
 		"v4 WRITE":                   {call4(putFH, cat(words(38), zeros(28), words(4))), nil, "data", true},
 		"v4 REMOVE's name":           {call4(putFH, words(28, 4)), nil, "name", false},
 		"v4, in a stateid":           {call4(putFH, words(8)), zeros(16), "abcd", false},

@@ -21,6 +21,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 // Config holds the binding's settings. A zero field means its default.
@@ -70,13 +71,13 @@ func body(call []byte) (rpcmsg.Method, int) {
 
 func (b *binding) Call(call []byte, payloads []xprt.Payload, plan *xprt.Plan) error {
 	method, off := body(call)
-	w := walker{msg: call, off: off, maxIO: b.maxIO, payloads: payloads, collect: true, items: plan.Items}
+	w := walker{Decoder: nfsproto.Decoder{Msg: call, Off: off}, maxIO: b.maxIO, payloads: payloads, collect: true, items: plan.Items}
 	var reply replyBound
 	if method == compound {
 		// An NFSv4 server has a status of its own for each fault, and runs the
 		// operations before it. So the call goes to it, with no bound.
 		reply = b.boundCompound(&w)
-		if w.err != nil {
+		if w.Err != nil {
 			plan.Items = w.items
 			return w.checkPayloads()
 		}
@@ -85,8 +86,8 @@ func (b *binding) Call(call []byte, payloads []xprt.Payload, plan *xprt.Plan) er
 		if method == read3 {
 			reply.data = w.extra
 		}
-		if w.err != nil {
-			return w.err
+		if w.Err != nil {
+			return w.Err
 		}
 	} else {
 		return nil
@@ -110,7 +111,7 @@ func (b *binding) CallbackSizes(call []byte, payloads []xprt.Payload, offsets []
 		return offsets
 	}
 	method, off := body(call)
-	w := walker{msg: call, off: off, maxIO: math.MaxUint32, payloads: payloads, findSizes: true, callbackSizes: offsets}
+	w := walker{Decoder: nfsproto.Decoder{Msg: call, Off: off}, maxIO: math.MaxUint32, payloads: payloads, findSizes: true, callbackSizes: offsets}
 	if method == compound {
 		b.boundCompound(&w)
 	}
@@ -137,15 +138,15 @@ func (b *binding) bound(w *walker, p *procedure) int {
 
 func (b *binding) boundCompound(w *walker) replyBound {
 	reply := replyBound{size: sum(12, min(len(w.opaque()), unbounded))} // the status, the tag's echo and the count
-	w.word()                                                            // the minor version
+	w.Word()                                                            // the minor version
 	readers := 0
-	for n := w.word(); n > 0 && w.err == nil; n-- {
+	for n := w.Word(); n > 0 && w.Err == nil; n-- {
 		op, p := w.operation()
 		reply.size = sum(reply.size, sum(4, b.bound(w, p)))
-		if op == opRead {
+		if op == nfsproto.OpRead {
 			reply.data = w.extra
 		}
-		if op == opRead || op == opReadlink || op == opReadPlus {
+		if op == nfsproto.OpRead || op == nfsproto.OpReadlink || op == nfsproto.OpReadPlus {
 			readers++
 		}
 	}
@@ -168,18 +169,18 @@ func (b *binding) Reply(call, reply []byte, placed [][]byte, items []int) ([]int
 	if err != nil || h.Denied || h.Stat != rpcmsg.Success {
 		return items, err
 	}
-	w := walker{msg: reply, off: off, maxIO: b.maxIO, placed: placed, collect: true, items: items}
+	w := walker{Decoder: nfsproto.Decoder{Msg: reply, Off: off}, maxIO: b.maxIO, placed: placed, collect: true, items: items}
 	if p != nil {
 		w.walk(p.result)
-		return w.items, w.err
+		return w.items, w.Err
 	}
-	w.word()   // the status
+	w.Word()   // the status
 	w.opaque() // the tag
-	for n := w.word(); n > 0 && w.err == nil; n-- {
+	for n := w.Word(); n > 0 && w.Err == nil; n-- {
 		_, p := w.operation()
 		w.walk(p.result)
 	}
-	return w.items, w.err
+	return w.items, w.Err
 }
 
 // NonIdempotent reports whether req is an NFS call that must not run twice,
@@ -191,15 +192,15 @@ func NonIdempotent(req *xprt.Request) bool {
 		p := find(method)
 		return p != nil && p.effect == changes
 	}
-	w := walker{msg: req.Msg, off: off, maxIO: math.MaxUint32, payloads: req.Payloads}
+	w := walker{Decoder: nfsproto.Decoder{Msg: req.Msg, Off: off}, maxIO: math.MaxUint32, payloads: req.Payloads}
 	w.opaque() // the tag
-	w.word()   // the minor version
-	for n := w.word(); n > 0 && w.err == nil; n-- {
+	w.Word()   // the minor version
+	for n := w.Word(); n > 0 && w.Err == nil; n-- {
 		op, p := w.operation()
-		if op == opSequence || p.effect == changes {
-			return op != opSequence
+		if op == nfsproto.OpSequence || p.effect == changes {
+			return op != nfsproto.OpSequence
 		}
 		w.walk(p.args)
 	}
-	return w.err == errUnknown
+	return w.Err == errUnknown
 }

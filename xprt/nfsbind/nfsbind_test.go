@@ -32,10 +32,10 @@ func callOf(program, version, proc uint32, args ...xdr) xdr {
 	return cat(h.Append(nil), cat(args...))
 }
 
-func call3(proc uint32, args ...xdr) xdr { return callOf(programNFS, 3, proc, args...) }
+func call3(proc uint32, args ...xdr) xdr { return callOf(100003, 3, proc, args...) }
 
 func call4(ops ...xdr) xdr {
-	return callOf(programNFS, 4, 1, str("tag"), words(1, uint32(len(ops))), cat(ops...))
+	return callOf(100003, 4, 1, str("tag"), words(1, uint32(len(ops))), cat(ops...))
 }
 
 // replyOf has a verifier, as buildbarn's replies do, so that no offset is fixed.
@@ -92,8 +92,8 @@ var calls = []struct {
 	{"v3 READDIR", call3(16, fh, zeros(16), words(8192)), nil, nil, 424 + 8192 + 108, 10000, false},
 	{"v3 READDIRPLUS", call3(17, fh, zeros(16), words(512, 32768)), nil, nil, 424 + 32768 + 108, 35000, false},
 	{"v3 procedure 22", call3(22), nil, nil, 0, 0, false},
-	{"GETACL", callOf(programNFSACL, 3, 1, fh, words(15)), nil, nil, 424 + 2*1024*12, 26000, false},
-	{"EXPORT", callOf(programMount, 3, 5), nil, nil, 128 << 10, 129 << 10, false},
+	{"GETACL", callOf(100227, 3, 1, fh, words(15)), nil, nil, 424 + 2*1024*12, 26000, false},
+	{"EXPORT", callOf(100005, 3, 5), nil, nil, 128 << 10, 129 << 10, false},
 	{"another program", callOf(100021, 4, 7, words(0xffffffff)), nil, nil, 0, 0, false},
 
 	{"v4 READ", call4(sequence, putFH, read4), nil, []int{8191}, 424 + 84, 600, false},
@@ -240,7 +240,7 @@ func TestGSS(t *testing.T) {
 
 func TestEveryOperationHasAShape(t *testing.T) {
 	for op := 3; op <= 75; op++ {
-		if p := nfs4[op]; p.name == "" || p.args == nil || p.result == nil {
+		if p := nfs4[op]; p.args == nil || p.result == nil {
 			t.Errorf("operation %d is %+v", op, p)
 		}
 	}

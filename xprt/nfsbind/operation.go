@@ -1,6 +1,9 @@
 package nfsbind
 
-import "github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+import (
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
+)
 
 // OperationName names the main operation of an NFSv4 COMPOUND, such as "READ"
 // for SEQUENCE, PUTFH and READ. That is the first that does more than choose a
@@ -8,7 +11,7 @@ import "github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 // for any other call, and for one that RPCSEC_GSS has wrapped. It suits
 // [xprt.Telemetry].
 func OperationName(call []byte) string {
-	if rpcmsg.MethodOf(call) != (rpcmsg.Method{Program: 100003, Version: 4, Procedure: 1}) {
+	if rpcmsg.MethodOf(call) != compound {
 		return ""
 	}
 	var header rpcmsg.Call
@@ -17,28 +20,29 @@ func OperationName(call []byte) string {
 		return ""
 	}
 	// The tag and the minor version come first (RFC 8881, section 16.2.1).
-	w := walker{msg: call, off: n, maxIO: ^uint32(0)} // with no limit, the walk changes nothing
+	w := walker{Decoder: nfsproto.Decoder{Msg: call, Off: n}, maxIO: ^uint32(0)} // with no limit, the walk changes nothing
 	w.opaque()
-	w.word()
+	w.Word()
 	name, looks := "", false
-	for count := w.word(); count > 0; count-- {
-		_, op := w.operation()
-		if w.err != nil {
+	for count := w.Word(); count > 0; count-- {
+		op, p := w.operation()
+		if w.Err != nil {
 			break
 		}
-		switch op.name {
-		case "SEQUENCE", "PUTFH", "PUTPUBFH", "PUTROOTFH", "SAVEFH", "RESTOREFH", "GETFH":
+		switch op {
+		case nfsproto.OpSequence, nfsproto.OpPutFH, nfsproto.OpPutPubFH, nfsproto.OpPutRootFH,
+			nfsproto.OpSaveFH, nfsproto.OpRestoreFH, nfsproto.OpGetFH:
 			if !looks {
-				name = op.name
+				name = nfsproto.OpName(op)
 			}
-		case "GETATTR", "ACCESS", "VERIFY", "NVERIFY":
+		case nfsproto.OpGetattr, nfsproto.OpAccess, nfsproto.OpVerify, nfsproto.OpNVerify:
 			if !looks {
-				name, looks = op.name, true
+				name, looks = nfsproto.OpName(op), true
 			}
 		default:
-			return op.name
+			return nfsproto.OpName(op)
 		}
-		w.walk(op.args)
+		w.walk(p.args)
 	}
 	return name
 }

@@ -1,16 +1,13 @@
 package nfsbind
 
-import "github.com/xprtrdma/xprtrdma/internal/rpcmsg"
-
-const (
-	programNFS    = 100003
-	programMount  = 100005
-	programNFSACL = 100227
+import (
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 var (
-	read3    = rpcmsg.Method{Program: programNFS, Version: 3, Procedure: 6}
-	compound = rpcmsg.Method{Program: programNFS, Version: 4, Procedure: 1}
+	read3    = rpcmsg.Method{Program: nfsproto.ProgramNFS, Version: 3, Procedure: nfsproto.ProcRead}
+	compound = rpcmsg.Method{Program: nfsproto.ProgramNFS, Version: 4, Procedure: nfsproto.ProcCompound}
 )
 
 // programs has every procedure but COMPOUND.
@@ -18,11 +15,12 @@ var programs = []struct {
 	number, version uint32
 	name            string
 	procedures      []procedure
+	names           []string
 }{
-	{programNFS, 3, "nfs3", nfs3},
-	{programNFS, 4, "nfs4", nfs3[:1]}, // NULL
-	{programNFSACL, 3, "nfsacl3", nfsacl3},
-	{programMount, 3, "mount3", mount3},
+	{nfsproto.ProgramNFS, 3, "nfs3", nfs3, nfsproto.ProcNames[:]},
+	{nfsproto.ProgramNFS, 4, "nfs4", nfs3[:1], []string{"NULL"}},
+	{nfsproto.ProgramNFSACL, 3, "nfsacl3", nfsacl3, []string{"NULL", "GETACL", "SETACL"}},
+	{nfsproto.ProgramMount, 3, "mount3", mount3, nfsproto.MountNames[:]},
 }
 
 func find(m rpcmsg.Method) *procedure {
@@ -37,8 +35,8 @@ func find(m rpcmsg.Method) *procedure {
 var names = func() map[rpcmsg.Method]string {
 	names := map[rpcmsg.Method]string{compound: "nfs4/COMPOUND"}
 	for _, p := range programs {
-		for i, proc := range p.procedures {
-			names[rpcmsg.Method{Program: p.number, Version: p.version, Procedure: uint32(i)}] = p.name + "/" + proc.name
+		for i, name := range p.names {
+			names[rpcmsg.Method{Program: p.number, Version: p.version, Procedure: uint32(i)}] = p.name + "/" + name
 		}
 	}
 	return names

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 	"testing"
+
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 // sample encodes a value of shape s. Each union takes the arm that variant picks.
@@ -37,12 +39,12 @@ func sample(s *shape, variant int) (b xdr) {
 func sampleOp(op int, s *shape, variant int) xdr { return cat(words(uint32(op)), sample(s, variant)) }
 
 func TestWalkEndsWhereTheValueDoes(t *testing.T) {
-	for _, p := range nfs4[3:] {
+	for i, p := range nfs4[3:] {
 		for variant := range 32 {
 			for _, s := range []*shape{p.args, p.result} {
-				w := walker{msg: sample(s, variant), maxIO: defaultMaxIO}
-				if w.walk(s); w.err != nil || w.off != len(w.msg) {
-					t.Errorf("%s, variant %d: at %d of %d, %v", p.name, variant, w.off, len(w.msg), w.err)
+				w := walker{Decoder: nfsproto.Decoder{Msg: sample(s, variant)}, maxIO: defaultMaxIO}
+				if w.walk(s); w.Err != nil || w.Off != len(w.Msg) {
+					t.Errorf("%s, variant %d: at %d of %d, %v", nfsproto.OpName(uint32(i+3)), variant, w.Off, len(w.Msg), w.Err)
 				}
 			}
 		}

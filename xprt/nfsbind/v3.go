@@ -1,9 +1,10 @@
 package nfsbind
 
+import "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
+
 // A procedure is one of NFSv3 (RFC 1813) or its side protocols, or an
 // operation of NFSv4.
 type procedure struct {
-	name         string
 	args, result *shape
 	effect       effect
 }
@@ -16,9 +17,6 @@ const (
 	repeatable effect = false
 	changes    effect = true
 )
-
-// maxPath bounds a symbolic link's target, as Linux's PATH_MAX does.
-const maxPath = 4096
 
 var (
 	fh3       = blob
@@ -39,42 +37,42 @@ var (
 func unread(bound int) *shape { return atMost(bound, seq()) }
 
 var nfs3 = []procedure{
-	0:  {"NULL", void, void, repeatable},
-	1:  {"GETATTR", fh3, small3, repeatable},
-	2:  {"SETATTR", seq(fh3, sattr3, optional(hyper)), small3, changes},
-	3:  {"LOOKUP", dirop3, small3, repeatable},
-	4:  {"ACCESS", seq(fh3, word), small3, repeatable},
-	5:  {"READLINK", fh3, ifOK(postOp3, atMost(4+maxPath, item)), repeatable},
-	6:  {"READ", seq(fh3, hyper, readCount), ifOK(postOp3, word, word, item), repeatable},
-	7:  {"WRITE", seq(fh3, hyper, word, word, item), small3, changes},
-	8:  {"CREATE", seq(dirop3, union(nil, arms{0: sattr3, 1: sattr3, 2: hyper})), small3, changes},
-	9:  {"MKDIR", seq(dirop3, sattr3), small3, changes},
-	10: {"SYMLINK", seq(dirop3, sattr3, item), small3, changes},
-	11: {"MKNOD", seq(dirop3, union(void, arms{3: device3, 4: device3, 6: sattr3, 7: sattr3})), small3, changes},
-	12: {"REMOVE", dirop3, small3, changes},
-	13: {"RMDIR", dirop3, small3, changes},
-	14: {"RENAME", seq(dirop3, dirop3), small3, changes},
-	15: {"LINK", seq(fh3, dirop3), small3, changes},
-	16: {"READDIR", seq(fh3, hyper, hyper, maxCount), counted(anyResult), repeatable},
-	17: {"READDIRPLUS", seq(fh3, hyper, hyper, word, maxCount), counted(anyResult), repeatable},
-	18: {"FSSTAT", fh3, small3, repeatable},
-	19: {"FSINFO", fh3, ifOK(postOp3, ioSizes3, ioSizes3, ioSize, fixed(20)), repeatable},
-	20: {"PATHCONF", fh3, small3, repeatable},
-	21: {"COMMIT", seq(fh3, hyper, word), small3, repeatable},
+	nfsproto.ProcNull:        {void, void, repeatable},
+	nfsproto.ProcGetattr:     {fh3, small3, repeatable},
+	nfsproto.ProcSetattr:     {seq(fh3, sattr3, optional(hyper)), small3, changes},
+	nfsproto.ProcLookup:      {dirop3, small3, repeatable},
+	nfsproto.ProcAccess:      {seq(fh3, word), small3, repeatable},
+	nfsproto.ProcReadlink:    {fh3, ifOK(postOp3, atMost(4+nfsproto.MaxPath, item)), repeatable},
+	nfsproto.ProcRead:        {seq(fh3, hyper, readCount), ifOK(postOp3, word, word, item), repeatable},
+	nfsproto.ProcWrite:       {seq(fh3, hyper, word, word, item), small3, changes},
+	nfsproto.ProcCreate:      {seq(dirop3, union(nil, arms{0: sattr3, 1: sattr3, 2: hyper})), small3, changes},
+	nfsproto.ProcMkdir:       {seq(dirop3, sattr3), small3, changes},
+	nfsproto.ProcSymlink:     {seq(dirop3, sattr3, item), small3, changes},
+	nfsproto.ProcMknod:       {seq(dirop3, union(void, arms{3: device3, 4: device3, 6: sattr3, 7: sattr3})), small3, changes},
+	nfsproto.ProcRemove:      {dirop3, small3, changes},
+	nfsproto.ProcRmdir:       {dirop3, small3, changes},
+	nfsproto.ProcRename:      {seq(dirop3, dirop3), small3, changes},
+	nfsproto.ProcLink:        {seq(fh3, dirop3), small3, changes},
+	nfsproto.ProcReaddir:     {seq(fh3, hyper, hyper, maxCount), counted(anyResult), repeatable},
+	nfsproto.ProcReaddirPlus: {seq(fh3, hyper, hyper, word, maxCount), counted(anyResult), repeatable},
+	nfsproto.ProcFSStat:      {fh3, small3, repeatable},
+	nfsproto.ProcFSInfo:      {fh3, ifOK(postOp3, ioSizes3, ioSizes3, ioSize, fixed(20)), repeatable},
+	nfsproto.ProcPathconf:    {fh3, small3, repeatable},
+	nfsproto.ProcCommit:      {seq(fh3, hyper, word), small3, repeatable},
 }
 
 var nfsacl3 = []procedure{
-	0: {"NULL", void, void, repeatable},
-	1: {"GETACL", seq(fh3, word), unread(small3.max + maxACL3), repeatable},
-	2: {"SETACL", seq(fh3, word), small3, changes},
+	0: {void, void, repeatable},                                   // NULL
+	1: {seq(fh3, word), unread(small3.max + maxACL3), repeatable}, // GETACL
+	2: {seq(fh3, word), small3, changes},                          // SETACL
 }
 
 // MOUNT is not meant to cross RDMA, but servers such as go-nfs answer it there too.
 var mount3 = []procedure{
-	0: {"NULL", void, void, repeatable},
-	1: {"MNT", blob, unread(1024), repeatable},
-	2: {"DUMP", void, anyResult, repeatable},
-	3: {"UMNT", blob, void, repeatable},
-	4: {"UMNTALL", void, void, repeatable},
-	5: {"EXPORT", void, anyResult, repeatable},
+	nfsproto.MountNull:    {void, void, repeatable},
+	nfsproto.MountMnt:     {blob, unread(1024), repeatable},
+	nfsproto.MountDump:    {void, anyResult, repeatable},
+	nfsproto.MountUmnt:    {blob, void, repeatable},
+	nfsproto.MountUmntAll: {void, void, repeatable},
+	nfsproto.MountExport:  {void, anyResult, repeatable},
 }

@@ -6,10 +6,10 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 var (
-	errShort   = errors.New("nfsbind: a length runs past the end of the message")
 	errUnknown = errors.New("nfsbind: an operation or a union's arm is unknown")
 	errChunk   = errors.New("nfsbind: a chunk does not match an item of the message")
 
@@ -20,9 +20,7 @@ var (
 // does not move. Each step takes at least four bytes, so a walk's time is
 // linear in the message, whatever counts it claims.
 type walker struct {
-	msg   []byte
-	off   int
-	err   error
+	nfsproto.Decoder
 	maxIO uint32
 
 	payloads []xprt.Payload // taken out of a call, and not yet reached
@@ -37,51 +35,28 @@ type walker struct {
 	extra   int // what the latest arguments add to their result's bound
 }
 
-func (w *walker) fail(err error) {
-	if w.err == nil {
-		w.err = err
-	}
-}
-
-// take returns the next n bytes, or nil.
-func (w *walker) take(n int64) []byte {
-	if w.err != nil || n > int64(len(w.msg)-w.off) {
-		w.fail(errShort)
-		return nil
-	}
-	w.off += int(n)
-	return w.msg[w.off-int(n) : w.off]
-}
-
-func (w *walker) word() uint32 {
-	if b := w.take(4); b != nil {
-		return binary.BigEndian.Uint32(b)
-	}
-	return 0
-}
-
 func padded(n uint32) int64 { return (int64(n) + 3) &^ 3 }
 
 // opaque steps over an opaque that is not eligible for direct placement, and
 // returns the bytes of it that are in the message.
 func (w *walker) opaque() []byte {
-	n := w.word()
+	n := w.Word()
 	if w.takePayload(n) {
 		w.ineligible = true
 		return nil
 	}
-	return w.take(padded(n))
+	return w.Take(padded(n))
 }
 
 // takePayload reports whether the opaque whose length, n, has just been read is
 // the next payload, and if so steps over that.
 func (w *walker) takePayload(n uint32) bool {
-	if len(w.payloads) == 0 || w.payloads[0].Position != w.off {
+	if len(w.payloads) == 0 || w.payloads[0].Position != w.Off {
 		return false
 	}
 	// The rest of a longer chunk would become part of the message, so it must be last.
-	if size := int64(len(w.payloads[0].Data)); size < int64(n) || size > padded(n) && w.off < len(w.msg) {
-		w.fail(errChunk)
+	if size := int64(len(w.payloads[0].Data)); size < int64(n) || size > padded(n) && w.Off < len(w.Msg) {
+		w.Fail(errChunk)
 	}
 	w.payloads = w.payloads[1:]
 	return true
@@ -95,13 +70,13 @@ func (w *walker) item() {
 	if len(w.placed) > 0 {
 		chunk, w.placed = w.placed[0], w.placed[1:]
 	}
-	switch n := w.word(); {
+	switch n := w.Word(); {
 	case len(chunk) > 0:
 		if n == 0 || int64(len(chunk)) < int64(n) {
-			w.fail(errChunk)
+			w.Fail(errChunk)
 		}
 	case !w.takePayload(n):
-		w.take(max(int64(n), min(padded(n), int64(len(w.msg)-w.off))))
+		w.Take(max(int64(n), min(padded(n), int64(len(w.Msg)-w.Off))))
 	}
 }
 
@@ -109,7 +84,7 @@ func (w *walker) item() {
 // message was an eligible item (RFC 8166, section 6.1). If the walk is complete,
 // none may be left.
 func (w *walker) checkPayloads() error {
-	if w.ineligible || len(w.payloads) > 0 && (w.err == nil || w.err == errUnknown && w.payloads[0].Position < w.off) {
+	if w.ineligible || len(w.payloads) > 0 && (w.Err == nil || w.Err == errUnknown && w.payloads[0].Position < w.Off) {
 		return errIneligible
 	}
 	return nil
@@ -117,10 +92,10 @@ func (w *walker) checkPayloads() error {
 
 // lower steps over a word, which it lowers to limit, and returns it.
 func (w *walker) lower(limit uint32) uint32 {
-	n := w.word()
+	n := w.Word()
 	if n > limit {
 		n = limit
-		binary.BigEndian.PutUint32(w.msg[w.off-4:], n)
+		binary.BigEndian.PutUint32(w.Msg[w.Off-4:], n)
 	}
 	return n
 }
@@ -129,13 +104,13 @@ func (w *walker) lower(limit uint32) uint32 {
 func (w *walker) walk(s *shape) {
 	switch s.kind {
 	case kindFixed:
-		w.take(int64(s.max))
+		w.Take(int64(s.max))
 	case kindOpaque:
 		w.opaque()
 	case kindItem:
-		at := w.off
+		at := w.Off
 		w.item()
-		if w.err == nil && w.collect {
+		if w.Err == nil && w.collect {
 			w.items = append(w.items, at)
 		}
 	case kindSequence:
@@ -143,20 +118,20 @@ func (w *walker) walk(s *shape) {
 			w.walk(field)
 		}
 	case kindArray:
-		for n := w.word(); n > 0 && w.err == nil; n-- {
+		for n := w.Word(); n > 0 && w.Err == nil; n-- {
 			w.walk(s.parts[0])
 		}
 	case kindList:
-		for w.word() != 0 {
+		for w.Word() != 0 {
 			w.walk(s.parts[0])
 		}
 	case kindUnion:
-		if arm, ok := s.arms[w.word()]; ok {
+		if arm, ok := s.arms[w.Word()]; ok {
 			w.walk(arm)
 		} else if s.other != nil {
 			w.walk(s.other)
 		} else {
-			w.fail(errUnknown)
+			w.Fail(errUnknown)
 		}
 	case kindReadCount:
 		w.extra = int(min(w.lower(w.maxIO), unbounded))
@@ -165,9 +140,9 @@ func (w *walker) walk(s *shape) {
 	case kindIOSize:
 		w.lower(w.maxIO)
 	case kindCallbackSize:
-		at := w.off
-		w.word()
-		if w.err == nil && w.findSizes {
+		at := w.Off
+		w.Word()
+		if w.Err == nil && w.findSizes {
 			w.callbackSizes = append(w.callbackSizes, at)
 		}
 	case kindAttrRequest:
@@ -178,7 +153,7 @@ func (w *walker) walk(s *shape) {
 	}
 }
 
-func (w *walker) bitmap() []byte { return w.take(4 * int64(w.word())) }
+func (w *walker) bitmap() []byte { return w.Take(4 * int64(w.Word())) }
 
 // wrapped reports whether a call's body, and so its reply's, is RPCSEC_GSS's
 // and not the program's (RFC 2203, section 5).
@@ -187,7 +162,7 @@ func wrapped(cred rpcmsg.Auth) bool {
 	if cred.Flavor != rpcmsg.AuthGSS {
 		return false
 	}
-	w := walker{msg: cred.Body}
-	_, proc, _, service := w.word(), w.word(), w.word(), w.word()
+	d := nfsproto.Decoder{Msg: cred.Body}
+	_, proc, _, service := d.Word(), d.Word(), d.Word(), d.Word()
 	return proc != procData || service != serviceNone
 }

@@ -30,6 +30,7 @@
 // reuse at once. The bytes of the buffers belong to the provider until the
 // request completes, or until Close returns.
 //
-// The interfaces here do not grow. Later abilities arrive as optional
-// interfaces, such as [DatagramProvider], and as fields of [Caps].
+// The interfaces here do not grow. Later abilities are asked for by fields of
+// [QPConfig] and of work requests, and granted by fields of [Caps]. So a type
+// that wraps a queue pair and forwards its methods keeps them all.
 package verbs

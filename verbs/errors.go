@@ -17,6 +17,10 @@ var (
 	// ErrRejected says that a listener turned the connection down.
 	ErrRejected = errors.New("connection rejected by the peer")
 
+	// ErrMTU says that the peer's link, or a link on the path, cannot carry
+	// packets as large as this side's.
+	ErrMTU = errors.New("the MTU is too large")
+
 	// ErrDisconnected says that the peer ended the connection.
 	ErrDisconnected = errors.New("the peer disconnected")
 )
@@ -43,3 +47,18 @@ func (e *OpError) Error() string {
 
 // Unwrap returns Err.
 func (e *OpError) Unwrap() error { return e.Err }
+
+// A LimitError says that a setting's limit was reached. A program that sets the
+// limit by another name, such as that of a flag, can put its own in Setting.
+type LimitError struct {
+	// Setting is the name of the field, such as "MaxHandshakes".
+	Setting string
+
+	// Err says what happened, and does not name the setting.
+	Err error
+}
+
+func (e *LimitError) Error() string { return e.Err.Error() + " (see " + e.Setting + ")" }
+
+// Unwrap returns Err.
+func (e *LimitError) Unwrap() error { return e.Err }

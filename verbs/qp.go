@@ -2,12 +2,14 @@ package verbs
 
 import (
 	"context"
+	"crypto/tls"
 	"net/netip"
+	"time"
 )
 
 // A Provider is one way to move work requests. Addresses are "host:port".
 type Provider interface {
-	// Name is "roce", "iwarp", "ibv", "memlink" or "auto".
+	// Name is "roce", "iwarp", "shm", "ibv", "memlink" or "auto".
 	Name() string
 
 	// Resolve finds the way to addr and returns a queue pair that is ready for
@@ -26,10 +28,10 @@ type Provider interface {
 type Listener interface {
 	// Accept waits for a request. After Close it returns an error that
 	// matches [net.ErrClosed]. Trouble that may pass does not end the wait;
-	// see [WithWarn].
+	// see [Info.Warnings].
 	Accept(ctx context.Context) (ConnRequest, error)
 
-	// Info has Provider, Note and LocalAddr set.
+	// Info has Provider, Note, LocalAddr and Warnings set.
 	Info() Info
 
 	// Close refuses the requests that are waiting. Open connections carry on.
@@ -103,6 +105,20 @@ type QP interface {
 type QPConfig struct {
 	SendDepth int // slots in the send queue; 128 if zero
 	RecvDepth int // slots in the receive queue; 128 if zero
+
+	// Lent, if set, asks the provider to lend a buffer to each message as it
+	// comes, so that an idle connection holds none. [Caps.Lends] says whether it
+	// does. If so, PostRecv is refused, and the queue pair behaves as if
+	// [Caps.RecvDepth] Receives of LentSize bytes were posted, and as if those of
+	// a batch were posted again before the first of its handlers ran. If not,
+	// both fields are ignored.
+	//
+	// Lent is the handler of all those Receives. Their completion IDs count from
+	// 1 to the depth, over and over. msg is the message, and like wc is valid
+	// only during the call. When an open connection fails, one flush stands for
+	// all the Receives. For one that never opened, Lent is not called.
+	Lent     func(wc *WC, msg []byte)
+	LentSize int
 }
 
 // ConnParam is what one side states when it connects.
@@ -139,6 +155,20 @@ type Info struct {
 
 	LocalAddr, RemoteAddr netip.AddrPort
 
+	// OtherAddrs are the further addresses of the name that Resolve was given,
+	// where only Connect can find out whether anything listens at RemoteAddr. If
+	// Connect fails, the caller may resolve each of them in turn.
+	OtherAddrs []netip.AddrPort
+
+	// TLS describes the session that the connection runs in, or is nil.
+	TLS *tls.ConnectionState
+
+	// Warnings, on a listener, tells of trouble that keeps peers out and does not
+	// make Accept fail, such as having run out of file descriptors. It gets at
+	// most one error a second, and those that nobody takes are dropped. It is
+	// never closed, and may be nil.
+	Warnings <-chan error
+
 	// Peer is what the peer stated, from the peer's point of view.
 	Peer ConnParam
 
@@ -150,10 +180,12 @@ type Info struct {
 	// MTU is the payload of a full packet, or 0 where the wire has no packets.
 	MTU int
 
-	// Retransmits counts packets sent again. SocketDrops counts packets that
-	// the receiving socket, which connections may share, dropped while this
-	// queue pair was open. Both are 0 where the provider cannot tell.
+	// Retransmits counts packets sent again. SocketDrops counts packets that the
+	// receiving socket dropped. Where connections share a socket, each drop is
+	// counted by only one of them, so the counts may be added up. RoundTrip is
+	// the smoothed round-trip time. All are 0 where the provider cannot tell.
 	Retransmits, SocketDrops uint64
+	RoundTrip                time.Duration
 }
 
 // Caps are a queue pair's abilities and limits.
@@ -163,6 +195,26 @@ type Caps struct {
 	MaxSGE               int // buffers in a Send or Write
 	MaxReadSGE           int // buffers in a Read
 	MaxInline            int // bytes
+	MaxBundle            int // Sends in a request with the [Bundle] flag; 0 if that is refused
+
+	// BestSend, if not zero, is the length beyond which a Send is slower on a
+	// busy connection than an RDMA Write or Read of the same bytes.
+	BestSend int
+
+	// GroupedWrite, if not zero, says that Writes of up to that many bytes go
+	// faster if they are posted next to each other than in turn with Sends.
+	GroupedWrite int
+
+	// Lends says that the provider lends receive buffers, as [QPConfig.Lent] asked.
+	Lends bool
+
+	// PinsReceives says that a posted Receive holds pinned memory, of which there
+	// is little. So it pays to post no more of them than the load needs.
+	PinsReceives bool
+
+	// SilentDeath says that nothing tells of a peer whose process has ended. The
+	// provider finds out only when it has something to send.
+	SilentDeath bool
 
 	// RemoteInvalidation says that the peer may invalidate this side's keys.
 	RemoteInvalidation bool

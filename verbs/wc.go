@@ -71,3 +71,7 @@ func (s Status) String() string {
 	}
 	return "status " + strconv.Itoa(int(s))
 }
+
+// Error makes a status an error, as [syscall.Errno] is one. If a request's failure
+// ends a connection, [QP.Err] matches its status.
+func (s Status) Error() string { return s.String() }

@@ -71,6 +71,12 @@ const (
 	// request overtakes earlier ones unless one of them is waiting at a Fence,
 	// and its completion says nothing about them. It must be Signaled.
 	Detach
+
+	// Bundle, on an OpSend, makes each buffer of SGL a Send of its own, which
+	// takes a Receive of its own at the peer. That costs less than a request for
+	// each. There may be from 1 to [Caps.MaxBundle], none empty, and they cannot be
+	// Inline. The request takes one slot, and has one completion for them all.
+	Bundle
 )
 
 // A CID is a completion ID. The poster chooses it and gets it back in the

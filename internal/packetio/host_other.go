@@ -5,6 +5,7 @@ package packetio
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"runtime"
 )
@@ -18,3 +19,5 @@ func (Host) Open(netip.Addr, int) (Socket, error) { return nil, errNotLinux }
 
 // Route implements Network.
 func (Host) Route(_, _ netip.Addr) (netip.Addr, int, error) { return netip.Addr{}, 0, errNotLinux }
+
+func readTCPStats(*net.TCPConn) (TCPStats, bool) { return TCPStats{}, false }

@@ -180,7 +180,7 @@ func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
 
 // Info implements verbs.Listener.
 func (l *listener) Info() verbs.Info {
-	return verbs.Info{Provider: l.p, Registration: "frwr", LocalAddr: addrPort(l.tcp.Addr())}
+	return verbs.Info{Provider: l.p, Registration: "frwr", LocalAddr: addrPort(l.tcp.Addr()), Warnings: l.queue.Warnings()}
 }
 
 // Close implements verbs.Listener.

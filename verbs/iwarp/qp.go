@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
 )
@@ -45,6 +46,7 @@ type qp struct {
 func (p *Provider) newQP(conn net.Conn, cfg verbs.QPConfig, request *mpaFrame) *qp {
 	q := &qp{cfg: &p.cfg, provider: p, request: request}
 	q.Init(p, q, cfg, ops)
+	q.Attr.Caps.MaxBundle = soft.MaxSGE
 	q.tx.quiet.L = &q.Mu
 	q.use(conn)
 	if request != nil {
@@ -56,6 +58,21 @@ func (p *Provider) newQP(conn net.Conn, cfg verbs.QPConfig, request *mpaFrame) *
 func (q *qp) use(conn net.Conn) {
 	q.conn, q.sock, q.dialed = conn, q.provider.newSocket(conn, q.cfg), time.Now()
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = addrPort(conn.LocalAddr()), addrPort(conn.RemoteAddr())
+}
+
+// Info implements verbs.QP.
+func (q *qp) Info() verbs.Info {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	q.readStats()
+	return q.Attr
+}
+
+// readStats copies TCP's counters. Once the socket is closed, the last ones stand.
+func (q *qp) readStats() {
+	if stats, ok := packetio.ReadTCPStats(q.conn); ok {
+		q.Attr.Retransmits, q.Attr.RoundTrip = stats.Retransmits, stats.RoundTrip
+	}
 }
 
 // Close implements verbs.QP. The socket may outlive it; see linger.
@@ -71,6 +88,7 @@ func (q *qp) Abort(error) {
 		q.opening.Stop()
 	}
 	q.watch.stop()
+	q.readStats()
 	clear(q.tx.pending)
 	if !q.attended {
 		go q.hangUp()

@@ -17,6 +17,7 @@ type cursor struct {
 	responses uint64 // whole Read Responses so far
 	offset    int    // payload so far of the message under way
 	sends     uint32 // whole Sends so far
+	bundled   uint8  // those of them that are from request seq, if it is a bundle
 
 	// responding says whether the message under way, or else the last one, is a
 	// Read Response.
@@ -209,6 +210,8 @@ func (q *qp) fill(b *batch) {
 		case soft.IsRead(w.Op):
 			q.addRead(b, w, readRequest{size: uint32(w.Len), sourceSTag: stagFor(w.RemoteKey, w.Len), sourceOffset: w.RemoteAddr})
 			t.seq++
+		case w.Flags&verbs.Bundle != 0:
+			added = q.addBundled(b, w)
 		default:
 			added = q.addSegment(b, w)
 		}
@@ -267,6 +270,29 @@ func (q *qp) addSegment(b *batch, w *soft.WQE) bool {
 		if h.op != opWrite {
 			t.sends++
 		}
+	}
+	return true
+}
+
+// addBundled adds the next segment of the next Send in a bundle.
+func (q *qp) addBundled(b *batch, w *soft.WQE) bool {
+	t := &q.tx
+	rest := w.SGL[t.bundled][t.offset:]
+	h := header{op: opSend, msn: t.sends + 1, offset: uint64(t.offset)}
+	if !q.cut(b, &h, len(rest)) {
+		return false
+	}
+	b.begin(&h)
+	b.add(&h, rest[:h.payload])
+	b.end(&h)
+	t.offset += h.payload
+	if h.last {
+		t.offset = 0
+		t.sends++
+		t.bundled++
+	}
+	if int(t.bundled) == len(w.SGL) {
+		t.seq, t.bundled = t.seq+1, 0
 	}
 	return true
 }

@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
 func TestDeadPeerOptions(t *testing.T) {
@@ -48,8 +46,9 @@ func TestListenerOutOfDescriptors(t *testing.T) {
 	_, err = unix.Write(fd, usualRequest.append(nil, requestKey))
 	must(t, err)
 
-	var warning error
-	request, err := l.Accept(verbs.WithWarn(t.Context(), func(err error) { warning = err; restore() }))
+	warning := <-l.Info().Warnings
+	restore()
+	request, err := l.Accept(t.Context())
 	must(t, err)
 	request.Reject()
 	if !errors.Is(warning, syscall.EMFILE) || !strings.Contains(warning.Error(), "limit of 3 descriptors; raise it with ulimit -n") {

@@ -14,6 +14,9 @@ import (
 // It returns false if the request must wait for a Receive.
 func execute(from, to *qp) bool {
 	w := from.WQE(from.Head())
+	if w.Flags&verbs.Bundle != 0 && !sendBundled(w, from, to) {
+		return false
+	}
 	var room int
 	if w.Op <= verbs.OpSendWithInv || w.Op == verbs.OpWriteWithImm {
 		var ok bool
@@ -40,12 +43,11 @@ func execute(from, to *qp) bool {
 			w.Scatter(0, binary.NativeEndian.AppendUint64(word[:0], old))
 		}
 	default:
-		status, err = verbs.StatusRemoteInvalid, send(w, to, room)
+		status, err = verbs.StatusRemoteInvalid, send(w, w.SGL[from.bundled:], to, room)
+		from.bundled = 0
 	}
 	if err != nil {
-		op := w.Op
-		to.Fail(fmt.Errorf("memlink: refused the peer's %v: %w", op, err))
-		from.FailRequest(from.Head(), status, fmt.Errorf("memlink: the peer refused a %v: %w", op, err))
+		refuse(from, to, status, err)
 	} else {
 		from.Retire()
 	}
@@ -58,10 +60,40 @@ func gather(dst []byte, w *soft.WQE) {
 	}
 }
 
-func send(w *soft.WQE, to *qp, room int) error {
-	if w.Len > room {
+// sendBundled delivers the Sends of a bundle but the last, which is left to be
+// treated as any other Send. It returns false if one must wait or has failed.
+func sendBundled(w *soft.WQE, from, to *qp) bool {
+	for ; from.bundled < len(w.SGL)-1; from.bundled++ {
+		room, ok := to.RecvRoom()
+		if !ok {
+			notReady(from, to)
+			return false
+		}
+		from.rnr.end()
+		if err := send(w, w.SGL[from.bundled:][:1], to, room); err != nil {
+			refuse(from, to, verbs.StatusRemoteInvalid, err)
+			return false
+		}
+	}
+	return true
+}
+
+// refuse fails both ends over from's oldest request.
+func refuse(from, to *qp, status verbs.Status, err error) {
+	op := from.WQE(from.Head()).Op
+	to.Fail(fmt.Errorf("memlink: refused the peer's %v: %w", op, err))
+	from.FailRequest(from.Head(), status, fmt.Errorf("memlink: the peer refused a %v: %w", op, err))
+}
+
+// send delivers one Send of w, whose bytes are in sgl.
+func send(w *soft.WQE, sgl [][]byte, to *qp, room int) error {
+	length := w.Len
+	if w.Flags&verbs.Bundle != 0 {
+		length = len(sgl[0])
+	}
+	if length > room {
 		to.FailRecv(verbs.StatusLocalLength)
-		return fmt.Errorf("%d bytes are too long for a Receive of %d", w.Len, room)
+		return fmt.Errorf("%d bytes are too long for a Receive of %d", length, room)
 	}
 	if w.Op == verbs.OpSendWithInv {
 		if err := to.Invalidate(w.Imm); err != nil {
@@ -69,11 +101,11 @@ func send(w *soft.WQE, to *qp, room int) error {
 		}
 	}
 	offset := 0
-	for _, b := range w.SGL {
-		to.FillRecv(offset, b, offset+len(b) == w.Len)
+	for _, b := range sgl {
+		to.FillRecv(offset, b, offset+len(b) == length)
 		offset += len(b)
 	}
-	wc := to.Receive(w.Len)
+	wc := to.Receive(length)
 	switch w.Op {
 	case verbs.OpSendWithImm:
 		wc.Flags, wc.Imm = verbs.WithImm, w.Imm

@@ -34,7 +34,8 @@ type qp struct {
 	link       *link // set once, on acceptance
 	side       uint32
 
-	rnr rnrWait // for this end's oldest Send
+	rnr     rnrWait // for this end's oldest Send
+	bundled int     // the Sends of its oldest request that have arrived, if that is a bundle
 
 	// starved says that the peer's Send waits for a Receive here.
 	starved atomic.Bool
@@ -42,9 +43,15 @@ type qp struct {
 
 func (p *Provider) newQP(local, remote netip.AddrPort, cfg verbs.QPConfig) *qp {
 	q := &qp{p: p}
+	if lent := cfg.Lent; lent != nil {
+		cfg.Lent = func(wc *verbs.WC, msg []byte) {
+			q.feedStarved() // Lent Receives come free with no PostRecv.
+			lent(wc, msg)
+		}
+	}
 	q.Init(p, q, cfg, allOps)
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = local, remote
-	q.Attr.Caps.RNRRetry = true
+	q.Attr.Caps.RNRRetry, q.Attr.Caps.MaxBundle = true, soft.MaxSGE
 	return q
 }
 

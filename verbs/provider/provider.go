@@ -56,6 +56,9 @@ type Config struct {
 	NoGSO bool
 }
 
+// Names lists the names that [New] takes.
+func Names() []string { return []string{"auto", "roce", "iwarp", "ibv"} }
+
 // New returns the provider called name: "auto", "roce", "iwarp" or "ibv". An
 // empty name means "auto", and cfg may be nil. New touches no device or socket,
 // so a provider that cannot work on this host says so in Resolve and Listen.

@@ -347,7 +347,7 @@ func (q *qp) handleAnswer(m *wire.Message) bool {
 		return false
 	case m.Transaction != c.out.Transaction && m.Reason == wire.BadMTU: // about an earlier try
 	case m.Reason == wire.BadMTU && q.Attr.MTU > wire.MinMTU:
-		q.Attr.MTU /= 2
+		q.setMTU(q.Attr.MTU / 2)
 		c.out.MTU, c.out.Transaction = q.Attr.MTU, q.newTransaction()
 		q.repeatCM(q.nic.now())
 	default:

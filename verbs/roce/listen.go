@@ -51,6 +51,7 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 		return nil, &verbs.OpError{Provider: "roce", Op: "listen", Addr: addr, Err: err}
 	}
 	l.info.Provider, l.info.LocalAddr = p, netip.AddrPortFrom(local, port)
+	l.info.Warnings = l.queue.Warnings()
 	return l, nil
 }
 

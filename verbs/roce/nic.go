@@ -38,6 +38,7 @@ type nic struct {
 	listeners map[uint16]*listener
 	requests  map[requestKey]*request
 	ended     []endedRequest // the latest, oldest first
+	drops     uint32         // the socket's dropped packets that queue pairs have counted
 	lingering int            // queue pairs that wait for a DREP
 	quiet     chan struct{}  // if not nil, closed when lingering reaches 0
 	err       error          // why the reader has ended

@@ -22,13 +22,12 @@ type base struct {
 	nic     *nic
 	qpn     uint32
 	inBatch bool
-	drops   uint32 // the socket's count of dropped packets, as of the last countDrops
 	closed  sync.Once
 }
 
 func (q *base) init(p *Provider, n *nic, w soft.Wire, cfg verbs.QPConfig, ops verbs.OpSet) {
 	q.Init(p, w, cfg, ops)
-	q.cfg, q.nic, q.drops = &p.cfg, n, n.socket.Drops()
+	q.cfg, q.nic = &p.cfg, n
 }
 
 // beginBatch begins the reader's batch on this queue pair, unless an earlier
@@ -52,10 +51,14 @@ func (q *base) Info() verbs.Info {
 	return q.Attr
 }
 
+// countDrops takes on the socket's drops that no queue pair has counted yet.
 func (q *base) countDrops() {
-	drops := q.nic.socket.Drops()
-	q.Attr.SocketDrops += uint64(drops - q.drops)
-	q.drops = drops
+	n := q.nic
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	drops := n.socket.Drops()
+	q.Attr.SocketDrops += uint64(drops - n.drops)
+	n.drops = drops
 }
 
 // WaitWritable implements soft.Wire.
@@ -108,7 +111,8 @@ func (p *Provider) newQP(n *nic, cfg verbs.QPConfig, port uint16, peer netip.Add
 	q := &qp{peer: peer.Addr(), trafficClass: p.cfg.TrafficClass}
 	q.init(p, n, q, cfg, connectedOps)
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = netip.AddrPortFrom(n.addr, port), peer
-	q.Attr.MTU, q.Attr.Caps.RNRRetry = mtu, true
+	q.Attr.Caps.RNRRetry, q.Attr.Caps.SilentDeath = true, true
+	q.setMTU(mtu)
 	q.alarm.ring = q.onAlarm
 	q.reminder.ring = q.onReminder
 	q.cm.opened = make(chan struct{})
@@ -116,6 +120,27 @@ func (p *Provider) newQP(n *nic, cfg verbs.QPConfig, port uint16, peer netip.Add
 	defer q.Mu.Unlock()
 	q.qpn, q.cm.localID = n.addEndpoint(q), n.addParty(q)
 	return q
+}
+
+// Info implements verbs.QP.
+func (q *qp) Info() verbs.Info {
+	info := q.base.Info()
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	info.RoundTrip = q.req.control.smoothed
+	return info
+}
+
+// setMTU sets the MTU, and the advice that follows from it.
+//
+// The kernel takes a run of equal packets as one message, which is most of this
+// provider's speed. Writes and Sends in turn break every run, and so do Sends of
+// a full packet and a short one. Below the largest MTU, such Sends are long runs themselves.
+func (q *qp) setMTU(mtu int) {
+	q.Attr.MTU, q.Attr.Caps.GroupedWrite, q.Attr.Caps.BestSend = mtu, wire.MaxMTU, 0
+	if mtu == wire.MaxMTU {
+		q.Attr.Caps.BestSend = mtu
+	}
 }
 
 func (q *qp) receive(p *arrival) (first bool) {

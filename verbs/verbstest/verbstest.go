@@ -58,7 +58,7 @@ func TestProvider(t *testing.T, makeNetwork func(t *testing.T) Network, cfg *Con
 		cfg = new(Config)
 	}
 	cases := slices.Concat(setupCases, transferCases(), atomicCases, postCases, orderCases,
-		keyCases(), detachCases, failureCases, loadCases, datagramCases)
+		keyCases(), detachCases, lendCases, bundleCases, failureCases, loadCases, datagramCases)
 	skips := make(map[string]string)
 	for name, why := range cfg.Skip {
 		known := false

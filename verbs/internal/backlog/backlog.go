@@ -25,7 +25,8 @@ const (
 
 // The reasons for which a request is refused, other than the queue's end.
 var (
-	ErrFull    = errors.New("too many connection requests are waiting for Accept")
+	ErrFull error = &verbs.LimitError{Setting: "MaxHandshakes", Err: errors.New("too many connection requests are waiting for Accept")}
+
 	ErrExpired = errors.New("the connection request has waited too long for Accept")
 )
 
@@ -46,14 +47,14 @@ type Config[R comparable] struct {
 // A Queue hands out requests in the order of their arrival. Each request that
 // Offer takes leaves in exactly one way: by Accept, by Withdraw or by Refuse.
 type Queue[R comparable] struct {
-	cfg   Config[R]
-	ready chan struct{} // holds a token if Accept may have something to do
+	cfg      Config[R]
+	ready    chan struct{} // holds a token if Accept may have something to do
+	warnings chan error
 
 	mu      sync.Mutex
 	order   list.List // of R, oldest first
 	waiting map[R]entry
 	err     error // why the queue has ended
-	warning error // not yet given to an Accept
 	warned  time.Time
 }
 
@@ -64,7 +65,7 @@ type entry struct {
 
 // New returns an empty queue.
 func New[R comparable](cfg Config[R]) *Queue[R] {
-	return &Queue[R]{cfg: cfg, ready: make(chan struct{}, 1), waiting: make(map[R]entry)}
+	return &Queue[R]{cfg: cfg, ready: make(chan struct{}, 1), warnings: make(chan error, 1), waiting: make(map[R]entry)}
 }
 
 // Offer queues r. If it returns an error, which is ErrFull or the cause of the
@@ -112,8 +113,11 @@ func (q *Queue[R]) signal() {
 	}
 }
 
-// Warn has an Accept pass err to [verbs.Warn]. Warnings that follow within a
-// second are dropped.
+// Warnings returns the channel for the listener's [verbs.Info].
+func (q *Queue[R]) Warnings() <-chan error { return q.warnings }
+
+// Warn sends err to Warnings. It is dropped if it comes within a second of the
+// last one, or if nobody has taken that.
 func (q *Queue[R]) Warn(err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -122,8 +126,11 @@ func (q *Queue[R]) Warn(err error) {
 
 func (q *Queue[R]) warn(err error) {
 	if now := time.Now(); now.Sub(q.warned) >= warnInterval {
-		q.warning, q.warned = err, now
-		q.signal()
+		q.warned = now
+		select {
+		case q.warnings <- err:
+		default:
+		}
 	}
 }
 
@@ -131,9 +138,6 @@ func (q *Queue[R]) warn(err error) {
 // the queue's end.
 func (q *Queue[R]) Accept(ctx context.Context) (R, error) {
 	for {
-		if warning := q.takeWarning(); warning != nil {
-			verbs.Warn(ctx, warning)
-		}
 		r, ok, err := q.take()
 		if ok || err != nil {
 			return r, err
@@ -144,14 +148,6 @@ func (q *Queue[R]) Accept(ctx context.Context) (R, error) {
 			return r, ctx.Err()
 		}
 	}
-}
-
-func (q *Queue[R]) takeWarning() error {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	warning := q.warning
-	q.warning = nil
-	return warning
 }
 
 // take passes the token on whenever it leaves something for another Accept.

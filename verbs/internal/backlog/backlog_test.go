@@ -9,8 +9,6 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
-
-	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
 type refusal struct {
@@ -81,16 +79,17 @@ func TestEveryWaiterWakes(t *testing.T) {
 func TestWarningsAreLimitedAndDoNotEndAccept(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		q, _ := newQueue(1)
-		go func() {
-			for _, err := range []error{io.EOF, io.ErrNoProgress, io.ErrClosedPipe} {
-				q.Warn(err)
-				time.Sleep(600 * time.Millisecond)
+		var got []error
+		for _, err := range []error{io.EOF, io.ErrNoProgress, io.ErrClosedPipe} {
+			q.Warn(err)
+			if len(q.Warnings()) > 0 {
+				got = append(got, <-q.Warnings())
 			}
-		}()
+			time.Sleep(600 * time.Millisecond)
+		}
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
-		var got []error
-		_, err := q.Accept(verbs.WithWarn(ctx, func(err error) { got = append(got, err) }))
+		_, err := q.Accept(ctx)
 		if !errors.Is(err, context.DeadlineExceeded) || !slices.Equal(got, []error{io.EOF, io.ErrClosedPipe}) {
 			t.Errorf("Accept = %v, after the warnings %v", err, got)
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -68,7 +69,22 @@ func (q *QP) check(wr *verbs.SendWR) (int, error) {
 	if wr.Flags&verbs.Detach != 0 && (wr.Op != verbs.OpLocalInv || wr.Flags&verbs.Signaled == 0) {
 		return 0, invalid("Detach is for a signalled LOCAL_INV")
 	}
+	if wr.Flags&verbs.Bundle != 0 {
+		return int(length), q.checkBundle(wr)
+	}
 	return int(length), q.checkOperands(wr, int(length))
+}
+
+func (q *QP) checkBundle(wr *verbs.SendWR) error {
+	switch {
+	case q.Attr.Caps.MaxBundle == 0:
+		return fmt.Errorf("%w: this %s queue pair has no bundles", errors.ErrUnsupported, q.Attr.Provider.Name())
+	case wr.Op != verbs.OpSend || wr.Flags&verbs.Inline != 0:
+		return invalid("Bundle is for a plain SEND that is not inline")
+	case len(wr.SGL) == 0 || slices.ContainsFunc(wr.SGL, func(b []byte) bool { return len(b) == 0 }):
+		return invalid("neither a bundle nor a Send in it may be empty")
+	}
+	return nil
 }
 
 func (q *QP) checkOperands(wr *verbs.SendWR, length int) error {
@@ -107,6 +123,9 @@ func (q *QP) PostRecv(wr *verbs.RecvWR) (bad *verbs.RecvWR, err error) {
 	for ; wr != nil; wr = wr.Next {
 		if q.state == stateClosed {
 			return wr, net.ErrClosed
+		}
+		if q.Attr.Caps.Lends {
+			return wr, invalid("this queue pair lends its Receives")
 		}
 		if depth := q.Attr.Caps.RecvDepth; q.rq.len() >= depth {
 			return wr, fmt.Errorf("%w: %d Receives are outstanding", verbs.ErrQueueFull, depth)

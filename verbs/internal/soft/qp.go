@@ -117,7 +117,9 @@ func (q *QP) Init(p verbs.Provider, w Wire, cfg verbs.QPConfig, ops verbs.OpSet)
 		MaxInline:          MaxInline,
 		RemoteInvalidation: true,
 		Detach:             true,
+		Lends:              cfg.Lent != nil,
 	}
+	q.lent = lentReceives{done: cfg.Lent, depth: q.Attr.Caps.RecvDepth, size: max(cfg.LentSize, 0)}
 }
 
 // SetReady lets send requests be posted. readDepth is how many Reads and
@@ -138,12 +140,13 @@ func (q *QP) Fail(cause error) {
 	if q.err != nil {
 		return
 	}
+	opened := q.state == stateReady
 	q.err = cause
 	q.state = stateError
 	q.Hold()
 	q.wire.Abort(cause)
 	q.flushSends()
-	q.flushReceives()
+	q.flushReceives(opened)
 	close(q.done)
 }
 

@@ -143,8 +143,8 @@ func (q *QP) FailRecv(status verbs.Status) {
 	q.Receive(0).Status = status
 }
 
-func (q *QP) flushReceives() {
-	if q.lent.done != nil {
+func (q *QP) flushReceives(opened bool) {
+	if q.lent.done != nil && (opened || !q.Attr.Caps.Lends) {
 		q.FailRecv(verbs.StatusFlushed)
 	}
 	for q.rq.len() > 0 {

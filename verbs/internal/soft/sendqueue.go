@@ -184,8 +184,17 @@ func (q *QP) FailRequest(seq uint64, status verbs.Status, cause error) {
 	if q.err == nil && seq-q.sq.head < uint64(q.sq.len()) {
 		(*q.sq.at(seq)).status = status
 	}
-	q.Fail(cause)
+	q.Fail(&requestError{cause, status})
 }
+
+// A requestError has the words of its cause, and also matches the request's status.
+type requestError struct {
+	cause  error
+	status verbs.Status
+}
+
+func (e *requestError) Error() string   { return e.cause.Error() }
+func (e *requestError) Unwrap() []error { return []error{e.cause, e.status} }
 
 func (q *QP) flushSends() {
 	s := &q.sq

@@ -3,6 +3,7 @@ package xprt
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -89,15 +90,21 @@ type backCall struct {
 	answered func() // set once cancelled; stops the timer that would end the connection
 }
 
+// NextXID returns a fresh XID for a call on the backchannel.
+func (c *ServerConn) NextXID() uint32 { return c.lastXID.Add(1) }
+
 // RoundTrip makes a call to the client, on the backchannel. The call and its
 // reply must fit inline, and the client must have said that it takes such
 // calls, as NFSv4.1 does with CREATE_SESSION. A call is never sent again,
 // because only the client can reconnect. A cancelled call keeps its credit, so
 // the connection ends if that is still unanswered after 60 s. An error is an
-// [*OpError].
+// [*OpError], and [Call.Settled] gets it at once.
 func (c *ServerConn) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
 	reply, err := c.callBack(ctx, call)
 	if err != nil {
+		if call != nil && call.Settled != nil && errors.Is(err, ErrMayHaveRun) {
+			call.Settled(err)
+		}
 		return nil, &OpError{Op: "callback", Addr: c.info.RemoteAddr.String(), Err: err}
 	}
 	return reply, nil
@@ -118,6 +125,9 @@ func (c *ServerConn) callBack(ctx context.Context, call *Call) (_ *Reply, err er
 	}
 	if ctx.Err() != nil {
 		return nil, contextError(ctx)
+	}
+	if err := call.beforeSend(size); err != nil {
+		return nil, err
 	}
 
 	record := c.observer.Call(ctx, call.Msg, size.call)

@@ -35,4 +35,9 @@ type Plan struct {
 	// MaxReply bounds the reply as [Call.MaxReply] does. Zero means that no
 	// bound is known.
 	MaxReply int
+
+	// CallbackSizes has the offsets of the words, if any, in which the call says
+	// how long the server's callbacks and their replies may be. An adapter lowers
+	// them to what fits inline, since the backchannel has no chunks.
+	CallbackSizes []int
 }

@@ -1,8 +1,10 @@
 package xprt
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
+	"math"
 	"sync"
 	"time"
 
@@ -53,6 +55,52 @@ type Call struct {
 	// AtMostOnce makes the call fail, rather than go out again, if its
 	// connection is lost after it was sent.
 	AtMostOnce bool
+
+	// ResendAfter, unless zero, is how long the call's first sending waits for a
+	// reply before the call goes again. It is for a program whose servers may drop
+	// a call and expect its repeat, as NFS's do. AtMostOnce overrides it.
+	ResendAfter time.Duration
+
+	// BeforeSend, if set, is called before each sending, with no lock held. It may
+	// sign the call, by changing the bytes of Msg and Payloads, but not the XID or
+	// any length. It must not block. Its error ends the call.
+	BeforeSend func(*Call) error
+
+	// Settled, if set, says when the server has finished with a call that ended
+	// with [ErrMayHaveRun]. It is called once for such a call and never for another,
+	// on any goroutine, and must not block. It gets nil once a reply has come. It
+	// gets an error if the connection has ended first, and the call may then still be
+	// running. So the client keeps that connection open for up to five minutes, where
+	// it would otherwise hang up to be rid of a cancelled call.
+	Settled func(error)
+}
+
+// A RoundTripper makes calls. A [Client] is one, and so is a [ServerConn] for the
+// backchannel. One that wraps another must keep the contract of [Call] and of
+// [ErrMayHaveRun].
+type RoundTripper interface {
+	// RoundTrip makes a call and waits for its reply, which the caller releases.
+	RoundTrip(ctx context.Context, call *Call) (*Reply, error)
+
+	// NextXID returns an XID that no recent call has had.
+	NextXID() uint32
+}
+
+// beforeSend runs the call's hook, if it has one, and checks that the call still
+// has its XID and the size that was measured.
+func (call *Call) beforeSend(size callSize) error {
+	if call.BeforeSend == nil {
+		return nil
+	}
+	xid := word(call.Msg)
+	if err := call.BeforeSend(call); err != nil {
+		return err
+	}
+	after, err := measure(call, math.MaxInt32)
+	if err == nil && (after.call != size.call || word(call.Msg) != xid) {
+		err = fmt.Errorf("%w: BeforeSend changed its XID or its length", ErrInvalidCall)
+	}
+	return err
 }
 
 const defaultMaxReply = 512

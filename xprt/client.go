@@ -5,12 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/xprtrdma/xprtrdma/internal/pin"
 	"github.com/xprtrdma/xprtrdma/verbs"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
 )
@@ -22,9 +23,10 @@ import (
 type Client struct {
 	provider      verbs.Provider
 	addr          string
+	server        pin.Server
+	remote        netip.AddrPort // of the first connection
 	cfg           Config
-	defaultInline bool               // cfg.InlineSize was not set by the user
-	idle          *bufpool.Allowance // shared with the other clients of a gateway, or nil
+	defaultInline bool // cfg.InlineSize was not set by the user
 	observer      *observe.Observer
 	rpcs          sync.Pool
 	sleepers      sync.Pool // not shared, because a channel cannot leave its testing/synctest bubble
@@ -69,7 +71,7 @@ func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Cli
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{provider: p, addr: withPort(addr), cfg: settings, idle: bufpool.AllowanceOf(ctx)}
+	c := &Client{provider: p, addr: withPort(addr), cfg: settings}
 	c.defaultInline = cfg == nil || cfg.InlineSize == 0
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.sleepers.New, c.rpcs.New = newSleeper, func() any { return new(rpc) }
@@ -92,6 +94,10 @@ func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Cli
 	}
 	return c, nil
 }
+
+// RemoteAddr returns the address that answered Dial. A name is not resolved again,
+// since it may lead to another server: all later connections go there too.
+func (c *Client) RemoteAddr() netip.AddrPort { return c.remote }
 
 // NextXID returns a fresh XID. The sequence starts at random, so that a
 // server's reply cache does not confuse two clients. With several connections

@@ -15,8 +15,11 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
 )
 
-// maxIdleBytes is the most that each pool of a client's connection keeps.
+// maxIdleBytes is the most that the process's clients keep for reuse, in Reply
+// chunks and send buffers that no call holds. A gateway has a client for each of its own.
 const maxIdleBytes = 64 << 20
+
+var idleBuffers = bufpool.Allowance{Limit: maxIdleBytes}
 
 // A clientConn is one connection of a Client. It is thrown away whole after any
 // failure.
@@ -72,7 +75,7 @@ func (c *Client) connect(ctx context.Context, timeout time.Duration) error {
 	}
 	// A usual call takes up to five slots: two REG_MRs, a Send and two LOCAL_INVs.
 	// hasCredit keeps half of all slots free.
-	qp, err := c.provider.Resolve(ctx, c.addr, verbs.QPConfig{SendDepth: 6*c.cfg.Credits + 128, RecvDepth: c.cfg.Credits + reserved})
+	qp, err := c.provider.Resolve(ctx, c.server.Addr(c.addr), verbs.QPConfig{SendDepth: 6*c.cfg.Credits + 128, RecvDepth: c.cfg.Credits + reserved})
 	if err != nil {
 		return err
 	}
@@ -80,13 +83,17 @@ func (c *Client) connect(ctx context.Context, timeout time.Duration) error {
 	// A new connection has one credit until its first reply (RFC 8166, 3.3.3).
 	cc := &clientConn{client: c, credits: 1, reserved: reserved, mrs: frwr.NewPool(qp)}
 	provider := qp.Info().Provider
-	cc.buffers, cc.zeroed = bufpool.New(provider, maxIdleBytes).Within(c.idle), bufpool.New(provider, maxIdleBytes).Within(c.idle)
+	cc.buffers, cc.zeroed = bufpool.New(provider, maxIdleBytes).Within(&idleBuffers), bufpool.New(provider, maxIdleBytes).Within(&idleBuffers)
 	cc.calls.owner = cc
 	cc.init(cc, qp, c.observer, &cc.counters, cc.buffers)
 	cc.ctx, cc.stop = context.WithCancelCause(c.ctx)
 
 	err = cc.handshake(ctx)
 	if err == nil {
+		if !c.remote.IsValid() {
+			c.remote = qp.Info().RemoteAddr
+			c.server.Answered(c.addr, c.remote.Addr())
+		}
 		err = c.adopt(cc)
 	}
 	if err != nil {

@@ -21,7 +21,7 @@ const (
 // first, the call stays unsent, for teardown to queue again.
 func (cc *clientConn) send(r *rpc) {
 	r.onePacket = cc.prefersChunks()
-	small := cc.isSmall(r)
+	small := r.call.BeforeSend == nil && cc.isSmall(r)
 	if !small || r.record.Traced() {
 		r.record.Mapping()
 	}
@@ -41,7 +41,9 @@ func (cc *clientConn) send(r *rpc) {
 	if !small {
 		cc.marshallers++
 		cc.mu.UnlockWithNoWork()
-		chunks, err = cc.marshal(r)
+		if err = r.call.beforeSend(r.size); err == nil {
+			chunks, err = cc.marshal(r)
+		}
 		cc.mu.Lock()
 		cc.marshallers--
 		if cc.marshallers == 0 && cc.marshalled != nil {

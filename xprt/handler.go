@@ -2,10 +2,11 @@ package xprt
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"net/netip"
 
-	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
 // A Handler answers calls. Calls run concurrently, up to each connection's
@@ -60,7 +61,18 @@ type Request struct {
 
 	// Conn is the call's connection, or nil if it did not come to a Server.
 	Conn *ServerConn
+
+	// TLS describes the session that the call came in, or is nil if it came in
+	// plain text.
+	TLS *tls.ConnectionState
+
+	// Origin is what the reply cache and the gateways need to know of the call's
+	// connection. A handler that passes on a Request of its own making copies it.
+	Origin Origin
 }
+
+// An Origin ties a call to its connection. Its contents are this module's own.
+type Origin = serve.Origin
 
 // A Response is an encoded RPC reply. Its zero value works, so one handler can
 // call another; it must then see to it that that response's Done is called.
@@ -80,10 +92,17 @@ type Response struct {
 	// the buffers, whether or not the reply left. It must not block.
 	Done func()
 
-	pool     *bufpool.Pool // nil outside a Server
-	room     int           // what Alloc may still hand out
-	held     [][]byte      // what it has handed out
-	released bool          // the call has ended; set only under the race detector
+	// Memory is where Alloc and Fill get their buffers. A server sets it, and a
+	// handler that gives another a Response of its own copies it. If it is nil,
+	// they use make, and know of no limit: check [Request.MaxReply] first.
+	Memory ReplyMemory
+}
+
+// A ReplyMemory hands out the buffers of one reply, within its server's memory
+// budget, and takes them back once the reply has left.
+type ReplyMemory interface {
+	// Get returns a buffer of size bytes, which may hold another call's bytes.
+	Get(size int) ([]byte, error)
 }
 
 // Payload returns the opaque whose length word is at offset in Msg, whether it
@@ -111,26 +130,39 @@ func (r *Request) Payload(offset int) (data []byte, next int, err error) {
 	return r.Msg[next:][:n:n], int(min(int64(next)+padded, int64(len(r.Msg)))), nil
 }
 
-// Alloc returns a buffer for Msg or a payload, which is given back by itself
+// Alloc returns a zeroed buffer for Msg or a payload, which is given back by itself
 // after Done. It comes from the server's memory budget, and a NIC can send it
-// without registering it. It may hold another call's bytes, so send only what
-// you have written. The error matches [ErrTooLarge] if the call offered no
-// room for a reply that large. Outside a Server, Alloc is make, and knows of no
-// room: check [Request.MaxReply] first.
+// without registering it. The error matches [ErrTooLarge] if the call offered no
+// room for a reply that large.
 func (r *Response) Alloc(size int) ([]byte, error) {
+	return r.Fill(size, func(buf []byte) (int, error) {
+		clear(buf)
+		return size, nil
+	})
+}
+
+// Fill is Alloc for a handler that writes the whole of what it sends, and so need
+// not pay for clearing it. fill gets a buffer of size bytes that may hold another
+// call's, and says how many it has written at the start, as an [io.Reader] does.
+// Fill returns those and no more, with fill's error.
+func (r *Response) Fill(size int, fill func(buf []byte) (n int, err error)) (buf []byte, err error) {
 	switch {
-	case r.released:
-		panic("xprt: Response.Alloc after the call has ended; a handler must not keep resp")
-	case size < 0 || r.pool != nil && size > r.room || size > maxMaxMessage:
-		return nil, fmt.Errorf("xprt: %w: the call left no room for %d more bytes of reply", ErrTooLarge, size)
-	case r.pool == nil || size == 0:
-		return make([]byte, size), nil
+	case size < 0 || size > maxMaxMessage:
+		return nil, noRoom(size)
+	case r.Memory == nil || size == 0:
+		buf = make([]byte, size)
+	default:
+		if buf, err = r.Memory.Get(size); err != nil {
+			return nil, err
+		}
 	}
-	b, err := r.pool.Get(size)
-	if err != nil {
-		return nil, err
+	n, err := fill(buf[:size:size])
+	if n < 0 || n > size {
+		return nil, fmt.Errorf("xprt: Response.Fill's function claims %d bytes in a buffer of %d", n, size)
 	}
-	r.room -= size
-	r.held = append(r.held, b)
-	return b[:size:size], nil
+	return buf[:n:n], err
+}
+
+func noRoom(size int) error {
+	return fmt.Errorf("xprt: %w: the call left no room for %d more bytes of reply", ErrTooLarge, size)
 }

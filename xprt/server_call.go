@@ -36,6 +36,7 @@ type serverCall struct {
 	results     []Payload      // behind resp.Payloads
 	writeSizes  []int          // behind req.WriteChunks
 	unplaced    []Payload      // the reply's payloads that have no Write chunk
+	held        [][]byte       // the buffers that Get has handed out
 
 	serverCallState
 }
@@ -49,6 +50,9 @@ type serverCallState struct {
 	size   int // of the whole call
 	req    Request
 	resp   Response
+
+	room     int  // what Get may still hand out
+	released bool // the call has ended; set only under the race detector
 
 	pulled     []byte // the buffer that all the Read chunks go to
 	pulledSize int
@@ -194,7 +198,7 @@ func (s *serverCall) serve(onReader bool) {
 	if !onReader && o.Backlogged() {
 		o.WaitBacklog(c.ctx)
 	}
-	s.resp.Msg, s.resp.Payloads, s.resp.pool = s.msg, s.results, c.pool
+	s.resp.Msg, s.resp.Payloads, s.resp.Memory = s.msg, s.results, s
 	s.record.Handling(onReader)
 	runHandler(s.record.Context(c.handlerCtx), c.server.Handler, &s.req, &s.resp, o, func(size int64, err error) {
 		s.err = err
@@ -202,6 +206,22 @@ func (s *serverCall) serve(onReader bool) {
 		s.growBuffers()
 		s.reply(size, !onReader)
 	})
+}
+
+// Get implements ReplyMemory, within the room that the call has claimed.
+func (s *serverCall) Get(size int) ([]byte, error) {
+	switch {
+	case s.released:
+		panic("xprt: Response.Alloc after the call has ended; a handler must not keep resp")
+	case size > s.room:
+		return nil, noRoom(size)
+	}
+	b, err := s.conn.pool.Get(size)
+	if err == nil {
+		s.room -= size
+		s.held = append(s.held, b)
+	}
+	return b, err
 }
 
 // growBuffers makes room for a later reply as long as this one, if the handler
@@ -241,7 +261,7 @@ func (s *serverCall) settle() {
 		counters.N[observe.CreditWaits]++
 		counters.N[observe.CreditWaitNanos] += uint64(wait)
 	}
-	if s.resp.Done == nil && len(s.resp.held) == 0 && s.pulled == nil && !s.memory.Active() && s.record == nil && s.conn.state != closed {
+	if s.resp.Done == nil && len(s.held) == 0 && s.pulled == nil && !s.memory.Active() && s.record == nil && s.conn.state != closed {
 		s.recycle() // This spares a small call a second turn at the lock.
 		return
 	}
@@ -261,7 +281,7 @@ func (s *serverCall) end() {
 
 func (s *serverCall) release() {
 	c := s.conn
-	for _, b := range s.resp.held {
+	for _, b := range s.held {
 		c.pool.Retire(b)
 	}
 	if s.pulled != nil {
@@ -289,7 +309,7 @@ func (s *serverCall) recycle() {
 	if race.Enabled {
 		// A handler that kept its request is caught, rather than shown another call's.
 		race.Spoil(s.inline)
-		s.resp.released = true
+		s.released, s.resp.Memory = true, s
 	} else {
 		s.next, c.free = c.free, s
 	}
@@ -301,13 +321,12 @@ func (s *serverCall) recycle() {
 
 // reset makes s ready for another call, and lets go of the handler's buffers.
 func (s *serverCall) reset() {
-	if len(s.payloads)+len(s.resp.Payloads)+len(s.resp.held) > 0 {
+	if len(s.payloads)+len(s.resp.Payloads)+len(s.held) > 0 {
 		clear(s.payloads)
 		clear(s.results[:cap(s.results)])
 		clear(s.unplaced)
-		clear(s.resp.held)
+		clear(s.held)
+		s.held = s.held[:0]
 	}
-	held := s.resp.held[:0]
 	s.serverCallState = serverCallState{}
-	s.resp.held = held
 }

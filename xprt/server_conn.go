@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
+	"sync/atomic"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
@@ -22,8 +24,10 @@ type ServerConn struct {
 	pool    *bufpool.Pool
 	ctx     context.Context
 	account *budget.Account
-	reclaim func() // cuts short the calls that outlive the connection
 
+	reclaimed chan struct{} // see serve.Conn
+
+	lastXID    atomic.Uint32   // of its calls on the backchannel
 	handlerCtx context.Context // ctx, for the handlers of calls that are not traced
 
 	// spare is the call that the next message is parsed into, before the lock is
@@ -45,12 +49,14 @@ type ServerConn struct {
 	stalls     stallTimer
 }
 
-// serverSide keeps the methods of endpointOwner out of ServerConn's API.
+// serverSide keeps the methods of endpointOwner and serve.Conn out of ServerConn's API.
 type serverSide struct{ *ServerConn }
 
 func (c serverSide) Lock()         { c.mu.Lock() }
 func (c serverSide) UnlockAndRun() { c.unlockAndRun(false) }
 func (c serverSide) trim()         { c.free = nil }
+
+func (c serverSide) Reclaimed() <-chan struct{} { return c.reclaimed }
 
 // Info describes the connection.
 func (c *ServerConn) Info() ConnInfo {
@@ -77,10 +83,10 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 		s.retire(nil)
 		return
 	}
-	ctx, reclaim := budget.Reclaimable(context.Background())
-	ctx, cancel := context.WithCancelCause(ctx)
-	c := &ServerConn{server: s, pool: pool, ctx: ctx, account: s.budget.Open(), reclaim: reclaim}
+	ctx, cancel := context.WithCancelCause(context.Background())
+	c := &ServerConn{server: s, pool: pool, ctx: ctx, account: s.budget.Open(), reclaimed: make(chan struct{})}
 	c.spare = c.newCall()
+	c.lastXID.Store(rand.Uint32())
 	c.init(serverSide{c}, qp, s.observer, &c.counters, pool)
 	c.handlerCtx = c.trace.HandlerContext(ctx)
 	if err := c.handshake(peer.Peer); err != nil {
@@ -132,7 +138,7 @@ func (c *ServerConn) teardown() {
 		call := waiter.(*serverCall)
 		call.fail(fmt.Errorf("waiting for memory (MemoryBudget): %w", call.connLost()))
 	}
-	c.account.Depart(c.reclaim)
+	c.account.Depart(func() { close(c.reclaimed) })
 	c.mu.Lock()
 	c.stalls.stop()
 	c.release(cause)

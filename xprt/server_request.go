@@ -45,6 +45,7 @@ func (s *serverCall) plan(body []byte) error {
 	req := &s.req // which reset has zeroed
 	req.Msg, req.Payloads, req.WriteChunks = s.inline, s.payloads, s.writeSizes
 	req.MaxReply, req.RemoteAddr, req.Conn = maxReply, c.info.RemoteAddr, c
+	req.Origin.Conn = serverSide{c}
 	return nil
 }
 
@@ -119,7 +120,7 @@ func (s *serverCall) planReply() (maxReply int, err error) {
 	limit := int64(c.server.limits.maxMessage)
 	inline := c.inlineSend - rpcrdma.MinHeaderLen
 	if len(h.Writes) == 0 && !h.HasReply {
-		s.resp.room = inline
+		s.room = inline
 		return min(inline, int(limit)), nil
 	}
 	reads := h.Reads
@@ -142,7 +143,7 @@ func (s *serverCall) planReply() (maxReply int, err error) {
 	}
 	room = min(room, limit)
 	s.need += room
-	s.resp.room = int(room) + inline
+	s.room = int(room) + inline
 	return int(min(max(long, int64(inline)), limit)), nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/record"
+	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -89,9 +90,7 @@ func DialTCP(ctx context.Context, dial func(ctx context.Context, addr string) (n
 		return nil, err
 	}
 	if dial == nil {
-		dial = func(ctx context.Context, addr string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "tcp", addr)
-		}
+		dial = new(reserved.Dialer).Dial
 	}
 	c := &TCPClient{
 		dial: dial, addr: addr, cfg: settings, calls: make(map[uint32]*tcpCall),

@@ -28,6 +28,7 @@ var serverCases = []transportCase{
 	{"HandlerFaults", testHandlerFaults},
 	{"HookFaults", testHookFaults},
 	{"DoneOnFlush", testDoneOnFlush},
+	{"UnwrittenBytes", testUnwrittenBytes},
 }
 
 // A layout is a random legal call of echoAll, with what its reply must hold.
@@ -378,5 +379,46 @@ func testDoneOnFlush(e *env) {
 	e.must(server.Shutdown(e.ctx))
 	if s := server.Stats(); s.Memory != 0 || s.InFlight != 0 {
 		e.Errorf("%+v", s)
+	}
+}
+
+// A handler that leaves part of its buffer unwritten must not send what another
+// client has just written.
+func testUnwrittenBytes(e *env) {
+	const size, written = 256 << 10, 1001
+	addr := e.serve(&xprt.Server{Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+		var (
+			data []byte
+			err  error
+		)
+		switch rpcmsg.MethodOf(req.Msg).Procedure {
+		case 100:
+			data, err = resp.Alloc(size)
+		case 101:
+			data, err = resp.Fill(size, func(buf []byte) (int, error) { return copy(buf, make([]byte, written)), nil })
+			data = data[:cap(data)]
+		default:
+			new(testprog.Handler).ServeRPC(ctx, req, resp)
+			return
+		}
+		if err != nil {
+			e.Error(err)
+		}
+		resp.Msg = replyMsg(xidOf(req.Msg), uint32(len(data)))
+		resp.Payloads = append(resp.Payloads, xprt.Payload{Position: len(resp.Msg), Data: data})
+	})})
+	writer, reader := e.dial(addr, nil), e.dial(addr, nil)
+	for range 4 {
+		for procedure, want := range map[uint32]int{100: size, 101: written} {
+			e.call(writer, testprog.Echo, size)
+			reply, err := reader.RoundTrip(e.ctx, &xprt.Call{Msg: callMsg(reader.NextXID(), procedure), Sinks: [][]byte{make([]byte, size)}})
+			e.must(err)
+			data, _, err := reply.Payload(0, rpcmsg.MinReplyLen)
+			e.must(err)
+			if !bytes.Equal(data, make([]byte, want)) {
+				e.Fatalf("procedure %d sent %d bytes, of which %d are not zero", procedure, len(data), len(data)-bytes.Count(data, []byte{0}))
+			}
+			reply.Release()
+		}
 	}
 }

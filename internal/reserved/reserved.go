@@ -1,5 +1,6 @@
-// Package reserved dials TCP from a port below 1024, which many NFS servers
-// take as the sign that root sent the call.
+// Package reserved chooses the ports that RPC over TCP is dialled from: one below
+// 1024, which many NFS servers take as the sign that root sent the call, and after a
+// loss the same one again.
 package reserved
 
 import (
@@ -27,19 +28,30 @@ func Dial(ctx context.Context, source netip.Addr, addr string) (net.Conn, error)
 	const count = highest - lowest + 1
 	first := rand.IntN(count)
 	for i := range count {
-		d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(source, uint16(lowest+(first+i)%count)))}
-		conn, err := d.DialContext(ctx, "tcp", addr)
-		sys, ok := errors.AsType[*os.SyscallError](err)
-		switch {
-		case !ok || sys.Syscall != "bind":
+		conn, err := dialFrom(ctx, netip.AddrPortFrom(source, uint16(lowest+(first+i)%count)), addr)
+		if !errors.Is(err, errPortTaken) {
 			return conn, err
-		case errors.Is(err, os.ErrPermission):
-			return nil, fmt.Errorf("%w: that needs root or CAP_NET_BIND_SERVICE", ErrNoPort)
-		case !errors.Is(err, syscall.EADDRINUSE):
-			return nil, fmt.Errorf("%w: %w", ErrNoPort, err)
 		}
 	}
 	return nil, fmt.Errorf("%w: all from %d to %d are in use", ErrNoPort, lowest, highest)
+}
+
+var errPortTaken = errors.New("the port is in use")
+
+// dialFrom connects to addr from one port.
+func dialFrom(ctx context.Context, from netip.AddrPort, addr string) (net.Conn, error) {
+	d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(from)}
+	conn, err := d.DialContext(ctx, "tcp", addr)
+	sys, ok := errors.AsType[*os.SyscallError](err)
+	switch {
+	case !ok || sys.Syscall != "bind":
+		return conn, err
+	case errors.Is(err, syscall.EADDRINUSE) || from.Port() > highest:
+		return nil, errPortTaken
+	case errors.Is(err, os.ErrPermission):
+		return nil, fmt.Errorf("%w: that needs root or CAP_NET_BIND_SERVICE", ErrNoPort)
+	}
+	return nil, fmt.Errorf("%w: %w", ErrNoPort, err)
 }
 
 // Prefer is Dial, but takes any port if it cannot have a reserved one.

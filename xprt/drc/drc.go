@@ -21,7 +21,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/repeat"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
 // Config holds a cache's settings. A zero or negative field means its default.
@@ -68,8 +68,8 @@ type Stats struct {
 // passes it on in case its server has dropped the first.
 //
 // Calls are the same if they agree in the client's address (its port changes
-// when it reconnects), the XID, the procedure, the credential, the length and
-// the first 1024 bytes of the arguments. A reply of SYSTEM_ERR is not kept. Calls
+// when it reconnects), the XID, the procedure, the credential and every
+// byte of the arguments. A reply of SYSTEM_ERR is not kept. Calls
 // with RPCSEC_GSS pass through, because each transmission needs its own verifier.
 //
 // One Cache may serve several servers at once. It has no goroutine, and needs
@@ -98,7 +98,7 @@ type entry struct {
 // A running is what the duplicates of a call that has no reply yet need.
 type running struct {
 	done    chan struct{} // is closed when the call ends; the first duplicate makes it
-	repeats repeat.Signal
+	repeats serve.Repeats
 }
 
 // entryOverhead is about what an entry and its place in the map take, and
@@ -216,7 +216,8 @@ func (c *Cache) run(conn context.Context, e *entry, req *xprt.Request, resp *xpr
 	var kept entry
 	defer func() { c.finish(e, &kept) }() // after a panic too
 
-	ctx, cancel := outlive(repeat.NewContext(conn, &e.running.repeats), c.cfg.Linger, holdsMuch(req))
+	req.Origin.Repeats = &e.running.repeats
+	ctx, cancel := outlive(conn, c.cfg.Linger, yieldsAt(req))
 	defer cancel()
 	c.next.ServeRPC(ctx, req, resp)
 

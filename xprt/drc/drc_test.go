@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -94,6 +95,21 @@ func TestWhatIsADuplicate(t *testing.T) {
 		want := newCall(1).to(t.Context(), cache)
 		if got := second.to(t.Context(), cache); reflect.DeepEqual(got, want) != c.same {
 			t.Errorf("after a change of %s the reply is that of run %d", name, runOf(got))
+		}
+	}
+}
+
+// Two programs on one host can choose the same XID, and write blocks that start alike.
+func TestCallsThatDifferOnlyAtTheEndBothRun(t *testing.T) {
+	for _, chunked := range []bool{false, true} {
+		var server counter
+		cache := drc.New(&server, nil)
+		for i, end := range []string{"a", "b", "b"} {
+			c := newCall(1)
+			c.data, c.chunked = strings.Repeat("x", 1<<20)+end, chunked
+			if run, want := runOf(c.to(t.Context(), cache)), uint32(min(i+1, 2)); run != want {
+				t.Errorf("call %d got the reply of run %d, want %d", i, run, want)
+			}
 		}
 	}
 }

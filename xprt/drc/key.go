@@ -8,10 +8,6 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
-// hashedArgs is how much of the arguments tells two calls with one XID apart.
-// It covers NFS's handles, names and offsets.
-const hashedArgs = 1024
-
 var seed = maphash.MakeSeed()
 
 // A key is what a call and its duplicates have in common.
@@ -21,7 +17,7 @@ type key struct {
 	method rpcmsg.Method
 	flavor uint32
 	size   int64  // of the arguments
-	sum    uint64 // of the credential and the start of the arguments
+	sum    uint64 // of the credential and the arguments
 }
 
 // set reports whether req is a call that can be cached. The key is the same
@@ -49,7 +45,7 @@ func (k *key) set(req *xprt.Request) bool {
 	header := at // the first piece starts with the RPC header, which is left out
 	rpcmsg.Pieces(req.Msg, req.Payloads, func(piece []byte) {
 		piece, header = piece[header:], 0
-		h.Write(piece[:min(int64(len(piece)), max(hashedArgs-k.size, 0))])
+		h.Write(piece)
 		k.size += int64(len(piece))
 	})
 	k.sum = h.Sum64()

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/xprt"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 )
 
 // smallCall is the most memory that a call may hold and still linger when its
@@ -13,8 +12,9 @@ import (
 // REMOVE and RENAME.
 const smallCall = 16 << 10
 
-// holdsMuch reports whether a call, with the room for its reply, is over smallCall.
-func holdsMuch(req *xprt.Request) bool {
+// yieldsAt returns a channel that is closed when the server wants a call's memory
+// back. It is nil if the call, with the room for its reply, is within smallCall.
+func yieldsAt(req *xprt.Request) <-chan struct{} {
 	size := int64(len(req.Msg))
 	for _, p := range req.Payloads {
 		size += int64(len(p.Data))
@@ -25,18 +25,17 @@ func holdsMuch(req *xprt.Request) bool {
 	if req.Conn != nil { // on a stream MaxReply is only a limit, and nothing is set aside
 		size += int64(req.MaxReply)
 	}
-	return size > smallCall
+	if size <= smallCall || req.Origin.Conn == nil {
+		return nil
+	}
+	return req.Origin.Conn.Reclaimed()
 }
 
-// outlive returns a context with conn's values that ends linger after it. If yields
-// is set, it ends as soon as the server wants the connection's memory back.
-func outlive(conn context.Context, linger time.Duration, yields bool) (context.Context, func()) {
+// outlive returns a context with conn's values that ends linger after it. It ends
+// sooner if reclaimed is closed.
+func outlive(conn context.Context, linger time.Duration, reclaimed <-chan struct{}) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(conn))
 	stop := context.AfterFunc(conn, func() {
-		var reclaimed <-chan struct{}
-		if yields {
-			reclaimed = budget.Reclaimed(conn)
-		}
 		select {
 		case <-time.After(linger):
 		case <-reclaimed:

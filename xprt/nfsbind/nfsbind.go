@@ -77,6 +77,7 @@ func (b *binding) Call(call []byte, payloads []xprt.Payload, plan *xprt.Plan) er
 		// An NFSv4 server has a status of its own for each fault, and runs the
 		// operations before it. So the call goes to it, with no bound.
 		reply = b.boundCompound(&w)
+		plan.CallbackSizes = w.callbackSizes
 		if w.Err != nil {
 			plan.Items = w.items
 			return w.checkPayloads()
@@ -102,20 +103,6 @@ func (b *binding) Call(call []byte, payloads []xprt.Payload, plan *xprt.Plan) er
 		plan.MaxReply -= rpcmsg.Padded(reply.data)
 	}
 	return nil
-}
-
-// CallbackSizes appends the offsets of the words with which a CREATE_SESSION in
-// call bounds the messages of the backchannel. Package stream lowers them.
-func (b *binding) CallbackSizes(call []byte, payloads []xprt.Payload, offsets []int) []int {
-	if rpcmsg.MethodOf(call) != compound {
-		return offsets
-	}
-	method, off := body(call)
-	w := walker{Decoder: nfsproto.Decoder{Msg: call, Off: off}, maxIO: math.MaxUint32, payloads: payloads, findSizes: true, callbackSizes: offsets}
-	if method == compound {
-		b.boundCompound(&w)
-	}
-	return w.callbackSizes
 }
 
 // A replyBound is the most bytes of a result, and how many of those may go to

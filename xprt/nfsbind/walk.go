@@ -27,8 +27,7 @@ type walker struct {
 	placed   [][]byte       // taken out of a reply, and not yet reached
 
 	ineligible    bool  // a payload was the bytes of an item that may not be taken out
-	callbackSizes []int // the offsets of the words of that kind, if findSizes is set
-	findSizes     bool
+	callbackSizes []int // the offsets of the words of that kind
 
 	collect bool // note the eligible items
 	items   []int
@@ -142,7 +141,7 @@ func (w *walker) walk(s *shape) {
 	case kindCallbackSize:
 		at := w.Off
 		w.Word()
-		if w.Err == nil && w.findSizes {
+		if w.Err == nil {
 			w.callbackSizes = append(w.callbackSizes, at)
 		}
 	case kindAttrRequest:

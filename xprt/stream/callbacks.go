@@ -7,22 +7,11 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
-// A callbackBinding is a Binding for a program in which the client tells the
-// server how long its callbacks may be. That of package nfsbind is one.
-type callbackBinding interface {
-	// CallbackSizes appends the offsets of the words in call that state such lengths.
-	CallbackSizes(call []byte, payloads []xprt.Payload, offsets []int) []int
-}
-
 // fitCallbacks lowers the lengths that a call states for callbacks to what fits
 // inline on the connections that conns returns, because the backchannel has no
 // chunks (RFC 8267, section 6.5.2). A client on TCP knows nothing of that limit.
 func (x *exchange) fitCallbacks(conns func() []xprt.ConnInfo) {
-	b, ok := x.binding.(callbackBinding)
-	if !ok {
-		return
-	}
-	offsets := b.CallbackSizes(x.req.Msg, x.req.Payloads, nil)
+	offsets := x.plan.CallbackSizes
 	if len(offsets) == 0 {
 		return
 	}
@@ -33,8 +22,10 @@ func (x *exchange) fitCallbacks(conns func() []xprt.ConnInfo) {
 	for _, conn := range list {
 		room := uint32(min(conn.InlineSend, conn.InlineRecv) - rpcrdma.MinHeaderLen)
 		for _, at := range offsets {
-			word := x.req.Msg[at:]
-			binary.BigEndian.PutUint32(word, min(binary.BigEndian.Uint32(word), room))
+			if at >= 0 && at <= len(x.req.Msg)-4 {
+				word := x.req.Msg[at:]
+				binary.BigEndian.PutUint32(word, min(binary.BigEndian.Uint32(word), room))
+			}
 		}
 	}
 }

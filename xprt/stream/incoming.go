@@ -12,7 +12,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/repeat"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
 // callOverhead is what the budget counts for a call besides its record: about an
@@ -28,6 +28,8 @@ type incoming struct {
 	msg      [512]byte
 	payloads [2]xprt.Payload
 
+	held []*record.Buffer // what Get has handed out
+
 	incomingState
 }
 
@@ -39,6 +41,9 @@ type incomingState struct {
 	req      xprt.Request
 	resp     xprt.Response
 	observed *observe.Record
+
+	heldBytes   int64        // the memory of held
+	replyMemory budget.Claim // for that, once it is over callOverhead
 }
 
 var incomings sync.Pool
@@ -93,7 +98,7 @@ func (k *link) receiveCall(c *incoming, rec *record.Buffer) {
 }
 
 // signalRepeats makes the link raise s when the call with that XID is repeated.
-func (k *link) signalRepeats(xid uint32, s *repeat.Signal) {
+func (k *link) signalRepeats(xid uint32, s *serve.Repeats) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if _, ok := k.serving[xid]; ok {
@@ -111,8 +116,8 @@ func (k *link) observeWith(o *observe.Observer, conn net.Conn) {
 func (c *incoming) serve() {
 	k, call := c.link, c.rec.B
 	xid := xidOf(call)
-	c.req = xprt.Request{Msg: call[:len(call):len(call)], MaxReply: k.maxMessage, RemoteAddr: k.remote}
-	c.resp = xprt.Response{Msg: c.msg[:0], Payloads: c.payloads[:0]}
+	c.req = xprt.Request{Msg: call[:len(call):len(call)], MaxReply: k.maxMessage, RemoteAddr: k.remote, Origin: xprt.Origin{Conn: k}}
+	c.resp = xprt.Response{Msg: c.msg[:0], Payloads: c.payloads[:0], Memory: c}
 	ctx := k.ctx
 	if k.observer != nil {
 		k.observer.WaitBacklog(ctx)
@@ -120,6 +125,26 @@ func (c *incoming) serve() {
 		ctx = c.observed.Context(k.handlerCtx)
 	}
 	contain.Run(func() { k.handler.ServeRPC(ctx, &c.req, &c.resp) }, func(err error) { c.reply(xid, err) })
+}
+
+// Get implements xprt.ReplyMemory. The call's first large buffer waits for its turn
+// at the budget. Later ones do not, so that no call waits while it holds some.
+func (c *incoming) Get(size int) ([]byte, error) {
+	k := c.link
+	total := c.heldBytes + int64(record.Capacity(size))
+	switch {
+	case c.heldBytes+int64(size) > int64(k.maxMessage):
+		return nil, fmt.Errorf("stream: %w: %d more bytes of reply, and MaxMessage is %d", xprt.ErrTooLarge, size, k.maxMessage)
+	case c.replyMemory.Active():
+		c.replyMemory.Resize(total)
+	case total > callOverhead:
+		if err := claim(k.ctx, k.replyMemory, &c.replyMemory, total); err != nil {
+			return nil, err
+		}
+	}
+	b := record.Get(size)
+	c.held, c.heldBytes = append(c.held, b), total
+	return b.B, nil
 }
 
 // reply queues the handler's reply, or SYSTEM_ERR if the handler failed.
@@ -170,6 +195,12 @@ func (c *incoming) end() {
 func (c *incoming) free() {
 	c.rec.Release()
 	c.memory.Release()
+	for _, b := range c.held {
+		b.Release()
+	}
+	clear(c.held)
+	c.held = c.held[:0]
+	c.replyMemory.Release()
 	clear(c.parts)
 	clear(c.payloads[:])
 	c.incomingState = incomingState{}

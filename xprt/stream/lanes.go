@@ -57,7 +57,7 @@ func (h *spreader) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.R
 	if x == nil {
 		return
 	}
-	s := h.sessions.join(peerOf(ctx, req), req.RemoteAddr)
+	s := h.sessions.join(peerOf(req), req.RemoteAddr)
 	defer h.sessions.leave(s)
 	if err := h.serve(ctx, x, s); err != nil {
 		x.fail(ctx, err)

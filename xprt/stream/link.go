@@ -18,7 +18,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/repeat"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
 const (
@@ -39,7 +39,7 @@ type link struct {
 	drained chan struct{} // is closed when the link is draining and has written its last reply
 
 	callMemory, replyMemory *budget.Account
-	reclaim                 func() // cuts short the calls that outlive the link
+	reclaimed               chan struct{} // see serve.Conn
 
 	mu       sync.Mutex
 	sendable sync.Cond // is signalled when outbox gains a message
@@ -53,7 +53,7 @@ type link struct {
 	spare   *outgoing
 
 	// The calls that it serves.
-	serving map[uint32]*repeat.Signal // those with no reply yet; a gateway sets the signal
+	serving map[uint32]*serve.Repeats // those with no reply yet; a gateway sets the signal
 	running int                       // those that have started, and whose reply has not yet left
 	queued  []*incoming               // those that wait until fewer than maxCalls are running
 	ended   uint64
@@ -81,12 +81,9 @@ type linkConfig struct {
 	serial bool
 }
 
-// linkKey finds the link in a handler's context.
-type linkKey struct{}
-
 // newLink returns a link that ends with parent, if not before.
 func newLink(parent context.Context, cfg linkConfig) *link {
-	k := &link{linkConfig: cfg, awaited: make(map[uint32]*outgoing), serving: make(map[uint32]*repeat.Signal)}
+	k := &link{linkConfig: cfg, awaited: make(map[uint32]*outgoing), serving: make(map[uint32]*serve.Repeats)}
 	k.drained = make(chan struct{})
 	k.sendable.L, k.idle.L = &k.mu, &k.mu
 	k.inline, _ = cfg.handler.(contain.Inliner)
@@ -94,9 +91,8 @@ func newLink(parent context.Context, cfg linkConfig) *link {
 		k.memory = newMemory(privateBudget)
 	}
 	k.callMemory, k.replyMemory = k.memory.calls.Open(), k.memory.replies.Open()
-	ctx, reclaim := budget.Reclaimable(context.WithValue(context.Background(), linkKey{}, k))
-	k.ctx, k.cancel = context.WithCancelCause(ctx)
-	k.reclaim = reclaim
+	k.ctx, k.cancel = context.WithCancelCause(context.Background())
+	k.reclaimed = make(chan struct{})
 	k.mu.Lock() // fail may run at once, and needs unbind
 	defer k.mu.Unlock()
 	k.unbind = context.AfterFunc(parent, func() { k.fail(context.Cause(parent)) })
@@ -104,6 +100,8 @@ func newLink(parent context.Context, cfg linkConfig) *link {
 }
 
 func (k *link) Context() context.Context { return k.ctx }
+
+func (k *link) Reclaimed() <-chan struct{} { return k.reclaimed }
 
 func (k *link) alive() bool { return k.ctx.Err() == nil }
 
@@ -135,8 +133,9 @@ func (k *link) fail(cause error) {
 	for _, c := range queued {
 		c.free()
 	}
-	k.callMemory.Depart(k.reclaim)
-	k.replyMemory.Depart(k.reclaim)
+	reclaim := sync.OnceFunc(func() { close(k.reclaimed) })
+	k.callMemory.Depart(reclaim)
+	k.replyMemory.Depart(reclaim)
 }
 
 // A message is a record on its way out.

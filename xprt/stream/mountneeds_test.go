@@ -1,12 +1,16 @@
 package stream_test
 
 import (
+	"bytes"
 	"context"
+	"slices"
 	"sync/atomic"
 	"testing"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
@@ -67,5 +71,28 @@ func TestToRDMANeverRepeatsAGSSCall(t *testing.T) {
 	dialTCP(t, addr).exchange(t, signed(2), success(1))
 	if n := calls.Load(); n != 2 {
 		t.Errorf("the server got %d calls, and the client sent 2", n)
+	}
+}
+
+// The backchannel has no chunks, so a session's callbacks must fit inline, whatever
+// stands between the gateway and the NFS binding.
+func TestCallbackSizesAreLoweredThroughAWrapper(t *testing.T) {
+	const opCreateSession, asked, fits = 43, 64 << 10, 8192 - rpcrdma.MinHeaderLen
+	createSession := func(back uint32) []byte {
+		header := rpcmsg.Call{XID: 1, Method: rpcmsg.Method{Program: nfsProgram, Version: 4, Procedure: 1}}
+		return slices.Concat(header.Append(nil), words(0, 1, 1, opCreateSession, 0, 7, 1, 0),
+			words(0, asked, asked, 4096, 8, 16, 0), words(0, back, back, 0, 2, 1, 0), words(0x40000000, 0))
+	}
+	got := make(chan []byte, 1)
+	f := newFabric(t)
+	f.serve(t, xprt.HandlerFunc(func(_ context.Context, req *xprt.Request, resp *xprt.Response) {
+		got <- slices.Clone(req.Msg)
+		resp.Msg = refusal(1, rpcmsg.ProcUnavail)
+	}))
+	g := toRDMA(t, f)
+	g.Binding = struct{ xprt.Binding }{nfsbind.New(nil)}
+	dialTCP(t, serveTCP(t, &stream.Server{Handler: g})).exchange(t, createSession(asked), refusal(1, rpcmsg.ProcUnavail))
+	if call := <-got; !bytes.Equal(call, createSession(fits)) {
+		t.Errorf("the server got %x", call)
 	}
 }

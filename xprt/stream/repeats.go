@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/xprtrdma/xprtrdma/xprt"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/repeat"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
 const (
@@ -16,16 +16,16 @@ const (
 
 	// repeatLife is how long a ToRDMA waits for the answer to a repeat. It outlasts
 	// the next repeat, or a server that is slower than that could never answer.
-	repeatLife = 3 * repeat.Hold
+	repeatLife = 3 * serve.Hold
 )
 
 // repeats returns the signal that is raised when the client repeats the exchange's
 // call. It is nil if nothing in front of the gateway holds repeats back.
-func (x *exchange) repeats(ctx context.Context, from peer) *repeat.Signal {
-	signal := repeat.FromContext(ctx) // a reply cache's
+func (x *exchange) repeats(from peer) *serve.Repeats {
+	signal := x.req.Origin.Repeats // a reply cache's
 	if k, ok := from.(*link); ok {
 		if signal == nil {
-			signal = new(repeat.Signal)
+			signal = new(serve.Repeats)
 		}
 		k.signalRepeats(xidOf(x.req.Msg), signal)
 	}
@@ -40,7 +40,7 @@ func (x *exchange) repeats(ctx context.Context, from peer) *repeat.Signal {
 // first copy stays in flight meanwhile: it may only be slow, and its reply is the
 // true one if the call is not idempotent.
 func (g *ToRDMA) roundTrip(ctx context.Context, x *exchange, s *session[*uplink], u *uplink) (_ *exchange, err error) {
-	signal := x.repeats(ctx, s.peer)
+	signal := x.repeats(s.peer)
 	if signal == nil {
 		x.reply, err = u.RoundTrip(ctx, &x.call)
 		return x, err
@@ -97,7 +97,7 @@ func (g *ToRDMA) sendRepeat(ctx context.Context, y *exchange, s *session[*uplink
 	}
 	cfg := g.configFor(s)
 	cfg.Credits, cfg.Connections, cfg.Reconnects = 1, 1, xprt.ReconnectNever
-	c, err := xprt.Dial(ctx, g.Provider, g.Addr, &cfg)
+	c, err := g.dial(ctx, &cfg)
 	if err != nil {
 		return err
 	}

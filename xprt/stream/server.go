@@ -49,9 +49,9 @@ type Server struct {
 	MaxConns int
 
 	// MemoryBudget bounds the bytes that calls hold, over all connections. Half is
-	// for the calls themselves, and half for the room that a [ToRDMA] or [ToTCP]
-	// makes for their replies. One connection gets about a quarter of each, and
-	// at its limit it is not read from. What other handlers allocate is not
+	// for the calls themselves, and half for the replies of a [ToRDMA], a [ToTCP] and
+	// [xprt.Response.Alloc]. One connection gets about a quarter of each, and at its
+	// limit it is not read from. What a handler allocates by itself is not
 	// counted. It must be at least 4 times MaxMessage. The default is 256 MiB, or
 	// 8 times MaxMessage if that is more.
 	MemoryBudget int64

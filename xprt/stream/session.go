@@ -21,11 +21,11 @@ type peer interface {
 }
 
 // peerOf returns nil for a call that came to no server of this module.
-func peerOf(ctx context.Context, req *xprt.Request) peer {
+func peerOf(req *xprt.Request) peer {
 	if req.Conn != nil {
 		return req.Conn
 	}
-	if k, ok := ctx.Value(linkKey{}).(*link); ok {
+	if k, ok := req.Origin.Conn.(*link); ok {
 		return k
 	}
 	return nil

@@ -12,12 +12,12 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/xprtrdma/xprtrdma/internal/pin"
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
 )
 
 // ToRDMA is a handler that passes calls on to an RDMA server. Each client
@@ -37,7 +37,8 @@ import (
 type ToRDMA struct {
 	Provider verbs.Provider
 
-	// Addr is the server's host and port, which is 20049 by default.
+	// Addr is the server's host and port, which is 20049 by default. A name is
+	// resolved until one of its addresses has answered, and all clients then go there.
 	Addr string
 
 	// Config has the settings of each client, and may be nil. With
@@ -57,12 +58,8 @@ type ToRDMA struct {
 	cfg      xprt.Config
 	log      *logger
 	sessions *sessions[*uplink]
-	idle     *bufpool.Allowance
+	server   pin.Server
 }
-
-// maxIdle is the most that all the clients of a ToRDMA keep for reuse, in Reply chunks
-// and send buffers that no call holds.
-const maxIdle = 64 << 20
 
 func (g *ToRDMA) init() {
 	if g.Config != nil {
@@ -70,7 +67,6 @@ func (g *ToRDMA) init() {
 	}
 	g.cfg.MaxMessage = cmp.Or(g.cfg.MaxMessage, defaultMaxMessage)
 	g.log, g.sessions = newLogger(g.cfg.Telemetry.Logger), newSessions(g.open)
-	g.idle = bufpool.NewAllowance(maxIdle)
 }
 
 // An uplink is a session's client.
@@ -96,12 +92,23 @@ func (g *ToRDMA) configFor(s *session[*uplink]) xprt.Config {
 	return cfg
 }
 
+// dial connects to the server that answered first, wherever its name leads by now.
+func (g *ToRDMA) dial(ctx context.Context, cfg *xprt.Config) (*xprt.Client, error) {
+	return pin.Dial(&g.server, g.Addr, func(addr string) (*xprt.Client, netip.Addr, error) {
+		c, err := xprt.Dial(ctx, g.Provider, addr, cfg)
+		if err != nil {
+			return nil, netip.Addr{}, err
+		}
+		return c, c.RemoteAddr().Addr(), nil
+	})
+}
+
 func (g *ToRDMA) open(s *session[*uplink]) (*uplink, error) {
 	if g.Provider == nil {
 		return nil, errors.New("stream: ToRDMA has no Provider")
 	}
 	cfg := g.configFor(s)
-	c, err := xprt.Dial(bufpool.WithAllowance(s.ctx, g.idle), g.Provider, g.Addr, &cfg)
+	c, err := g.dial(s.ctx, &cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -127,7 +134,7 @@ func (g *ToRDMA) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Res
 		return
 	}
 	defer func(room []byte) { x.shed(room) }(resp.Msg) // a repeat's exchange can replace x
-	s := g.sessions.join(peerOf(ctx, req), req.RemoteAddr)
+	s := g.sessions.join(peerOf(req), req.RemoteAddr)
 	defer g.sessions.leave(s)
 	u, err := g.sessions.connect(ctx, s)
 	for err != nil && g.cfg.Reconnects == xprt.ReconnectForever && !x.isNull() && pause(ctx, s.ctx) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/record"
+	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
@@ -40,7 +41,7 @@ type ToTCP struct {
 	Addr string
 
 	// Dial connects to Addr, for example from a reserved port. The default is
-	// plain TCP. Its context ends after 30 s.
+	// plain TCP, to the first of a name's addresses that has answered. Its context ends after 30 s.
 	Dial func(ctx context.Context, addr string) (net.Conn, error)
 
 	// Binding finds the payloads in replies, and checks calls.
@@ -60,8 +61,9 @@ type ToTCP struct {
 	// to log nothing.
 	Logger *slog.Logger
 
-	once  sync.Once
-	relay relay
+	once   sync.Once
+	relay  relay
+	dialer reserved.Dialer
 }
 
 func (g *ToTCP) init() {
@@ -73,9 +75,7 @@ func (g *ToTCP) open(s *session[*link]) (*link, error) {
 	defer cancel()
 	dial := g.Dial
 	if dial == nil {
-		dial = func(ctx context.Context, addr string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "tcp", addr)
-		}
+		dial = g.dialer.Dial
 	}
 	conn, err := dial(ctx, g.Addr)
 	if err != nil {
@@ -122,7 +122,7 @@ func (r *relay) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Resp
 		return
 	}
 	defer x.shed(resp.Msg)
-	s := r.sessions.join(peerOf(ctx, req), req.RemoteAddr)
+	s := r.sessions.join(peerOf(req), req.RemoteAddr)
 	defer r.sessions.leave(s)
 	k, err := r.sessions.connect(ctx, s)
 	if err != nil {
@@ -151,7 +151,7 @@ func (r *relay) call(ctx context.Context, x *exchange, s *session[*link], k *lin
 	if !r.repeats {
 		return x.relay(ctx, k)
 	}
-	if signal := x.repeats(ctx, s.peer); signal != nil {
+	if signal := x.repeats(s.peer); signal != nil {
 		signal.Watch(func() {
 			if x.isSigned() {
 				go s.hangUp()

@@ -1,7 +1,6 @@
 package budget
 
 import (
-	"context"
 	"slices"
 )
 
@@ -34,20 +33,4 @@ func (b *Budget) reclaimExcess() {
 		a.reclaim()
 		a.reclaim = nil
 	}
-}
-
-type reclaimedKey struct{}
-
-// Reclaimable returns the context for a connection's calls, and the function
-// to give to [Account.Depart]. Calling that closes the context's [Reclaimed].
-func Reclaimable(parent context.Context) (_ context.Context, reclaim func()) {
-	reclaimed, reclaim := context.WithCancel(context.Background())
-	return context.WithValue(parent, reclaimedKey{}, reclaimed.Done()), reclaim
-}
-
-// Reclaimed returns a channel that is closed when the memory of the context's
-// connection is wanted back. It is nil if the context has no budget.
-func Reclaimed(ctx context.Context) <-chan struct{} {
-	reclaimed, _ := ctx.Value(reclaimedKey{}).(<-chan struct{})
-	return reclaimed
 }

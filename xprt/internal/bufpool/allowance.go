@@ -1,24 +1,25 @@
 package bufpool
 
-import (
-	"context"
-	"sync/atomic"
-)
+import "sync/atomic"
 
-// An Allowance bounds the unused bytes of many pools together. A gateway has a
-// client for each of its own, and each client has pools.
-type Allowance struct{ left atomic.Int64 }
+// maxUncounted is the largest buffer that an Allowance leaves out. A pool has only
+// as many of those as it has had calls in flight, and counting them would make
+// every small call write to memory that all connections share.
+const maxUncounted = 16 << 10
 
-// NewAllowance returns an allowance of that many bytes.
-func NewAllowance(bytes int64) *Allowance {
-	a := new(Allowance)
-	a.left.Store(bytes)
-	return a
+// An Allowance bounds the bytes that many pools together keep in large buffers
+// that are not in use.
+type Allowance struct {
+	// Limit is that bound. It must not change.
+	Limit int64
+
+	used atomic.Int64
 }
 
-// take reports whether a pool may keep n more bytes. A nil Allowance has no limit.
+// take reports whether a pool may keep one more buffer of n bytes. A nil Allowance
+// has no limit.
 func (a *Allowance) take(n int) bool {
-	if a == nil || a.left.Add(-int64(n)) >= 0 {
+	if a == nil || n <= maxUncounted || a.used.Add(int64(n)) <= a.Limit {
 		return true
 	}
 	a.give(n)
@@ -26,20 +27,7 @@ func (a *Allowance) take(n int) bool {
 }
 
 func (a *Allowance) give(n int) {
-	if a != nil {
-		a.left.Add(int64(n))
+	if a != nil && n > maxUncounted {
+		a.used.Add(-int64(n))
 	}
-}
-
-type allowanceKey struct{}
-
-// WithAllowance returns a context for xprt.Dial, whose client then keeps within a.
-func WithAllowance(ctx context.Context, a *Allowance) context.Context {
-	return context.WithValue(ctx, allowanceKey{}, a)
-}
-
-// AllowanceOf returns the context's allowance, or nil.
-func AllowanceOf(ctx context.Context) *Allowance {
-	a, _ := ctx.Value(allowanceKey{}).(*Allowance)
-	return a
 }

@@ -66,12 +66,13 @@ func TestIdleMemoryIsBoundedAndGoesBack(t *testing.T) {
 }
 
 func TestPoolsShareAnAllowance(t *testing.T) {
+	const size = 2 * maxUncounted
 	var alloc counting
-	shared := NewAllowance(3072)
+	shared := &Allowance{Limit: 3 * size}
 	cycle := func(p *Pool, want int64) {
 		t.Helper()
-		a, _ := p.Get(1024)
-		b, _ := p.Get(1024)
+		a, _ := p.Get(size)
+		b, _ := p.Get(size)
 		p.Put(a)
 		p.Put(b)
 		if got := alloc.bytes.Load(); got != want {
@@ -80,9 +81,9 @@ func TestPoolsShareAnAllowance(t *testing.T) {
 	}
 	first, second := New(&alloc, 1<<20).Within(shared), New(&alloc, 1<<20).Within(shared)
 	defer second.Close()
-	cycle(first, 2048)
-	cycle(second, 3072)
-	cycle(first, 3072)
+	cycle(first, 2*size)
+	cycle(second, 3*size)
+	cycle(first, 3*size)
 	first.Close()
-	cycle(second, 2048)
+	cycle(second, 2*size)
 }

@@ -1,4 +1,4 @@
-package repeat
+package serve
 
 import (
 	"slices"
@@ -9,7 +9,7 @@ import (
 
 func TestWhenRepeatsArePassedOn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var s Signal
+		var s Repeats
 		var passed []time.Duration
 		began := time.Now()
 		s.Raise() // before the call has been sent

@@ -1,12 +1,6 @@
-// Package repeat tells a gateway that its client has sent a call again.
-//
-// A reply cache, and a TCP server, keep such a repeat from the handler while the
-// first copy is running. But a gateway's call runs for as long as its server does
-// not answer, and that server may have dropped it and be waiting for the repeat.
-package repeat
+package serve
 
 import (
-	"context"
 	"sync"
 	"time"
 )
@@ -16,8 +10,13 @@ import (
 // only slow, and a server with no reply cache would run those twice.
 const Hold = 20 * time.Second
 
-// A Signal carries the repeats of one call. The zero value is ready.
-type Signal struct {
+// Repeats tells a gateway that its client has sent one call again. The zero value
+// is ready.
+//
+// A reply cache, and a TCP server, keep such a repeat from the handler while the
+// first copy is running. But a gateway's call runs for as long as its server does
+// not answer, and that server may have dropped it and be waiting for the repeat.
+type Repeats struct {
 	mu      sync.Mutex
 	pending bool   // a repeat has come and has not been passed on
 	pass    func() // nil unless a gateway is watching
@@ -26,7 +25,7 @@ type Signal struct {
 }
 
 // Raise notes a repeat. All those that come during one Hold count as one.
-func (s *Signal) Raise() {
+func (s *Repeats) Raise() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.pending {
@@ -36,8 +35,8 @@ func (s *Signal) Raise() {
 }
 
 // Watch says that the call is being sent now. Until Stop, pass is called
-// whenever a repeat is due. It runs under the signal's lock, and must not block.
-func (s *Signal) Watch(pass func()) {
+// whenever a repeat is due. It runs under the lock of s, and must not block.
+func (s *Repeats) Watch(pass func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pass, s.sent = pass, time.Now()
@@ -45,7 +44,7 @@ func (s *Signal) Watch(pass func()) {
 }
 
 // Stop ends the watch. Once it has returned, pass is not called again.
-func (s *Signal) Stop() {
+func (s *Repeats) Stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pass = nil
@@ -54,30 +53,17 @@ func (s *Signal) Stop() {
 	}
 }
 
-func (s *Signal) schedule() {
+func (s *Repeats) schedule() {
 	if s.pending && s.pass != nil {
 		s.timer = time.AfterFunc(Hold-time.Since(s.sent), s.due)
 	}
 }
 
-func (s *Signal) due() {
+func (s *Repeats) due() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.pending && s.pass != nil {
 		s.pending, s.sent = false, time.Now()
 		s.pass()
 	}
-}
-
-type key struct{}
-
-// NewContext returns a context for the call whose repeats s carries.
-func NewContext(parent context.Context, s *Signal) context.Context {
-	return context.WithValue(parent, key{}, s)
-}
-
-// FromContext returns the call's signal, or nil.
-func FromContext(ctx context.Context) *Signal {
-	s, _ := ctx.Value(key{}).(*Signal)
-	return s
 }

@@ -23,6 +23,7 @@ type Conn struct {
 	sendCQ, recvCQ uint32
 	span           oteltrace.Span // nil unless it is sampled
 	seed           uint64         // the client's, if both ends propagate
+	acceptance     string         // what a server answers to an offer to propagate
 	flushed        bool           // a flush has been logged
 
 	batch batchClock
@@ -235,14 +236,14 @@ func (c *Conn) recordAlone(req *trace.Completion) {
 
 // logFailure logs every error, and of the flushes that follow only the first.
 func (c *Conn) logFailure(kind trace.Kind, wc *verbs.WC) {
-	level, limit := slog.LevelError, &c.o.limits.failures
+	level := slog.LevelError
 	if wc.Status == verbs.StatusFlushed {
 		if c.flushed {
 			return
 		}
-		c.flushed, level, limit = true, slog.LevelDebug, &c.o.limits.events
+		c.flushed, level = true, slog.LevelDebug
 	}
-	c.o.log(limit, level, "work request failed", c.peer(),
+	c.o.Log(level, "work request failed", c.peer(),
 		slog.String("kind", kind.String()),
 		slog.String(string(trace.StatusKey), wc.Status.String()),
 		slog.Uint64(string(trace.QueueIDKey), uint64(wc.CID.Queue)),

@@ -134,7 +134,7 @@ func TestDocsListWhatIsEmitted(t *testing.T) {
 	}
 	spans.addMatches(t, `"(wc_\w+)"`)
 	attributes.addMatches(t, `attribute\.Key\("(.+?)"\)`)
-	messages.addMatches(t, `\.[Ll]og\((?:slog\.Level\w+|limit, level|&o.limits.\w+, slog.Level\w+), "(.+?)"`)
+	messages.addMatches(t, `\.Log\((?:slog\.Level\w+|level), "(.+?)"`)
 	errorTypes.addMatches(t, `(?m)^\t\{[\w.]+, "(\w+)"\},$`)
 
 	text, err := os.ReadFile("../../../docs/tracing.md")

@@ -44,7 +44,7 @@ type export struct {
 }
 
 // exportLimit is the queue's length from which a record is dropped.
-func (o *Observer) exportLimit(hasCall bool, kept trace.Reason) int32 {
+func (o *Observer) exportLimit(hasCall bool, kept trace.Reason) int {
 	switch lossless := o.settings.Lossless; {
 	case lossless && hasCall:
 		return maxLossless
@@ -56,9 +56,9 @@ func (o *Observer) exportLimit(hasCall bool, kept trace.Reason) int32 {
 	return maxSampled
 }
 
-func (o *Observer) queueExport(e export, limit int32) bool {
-	queued := o.exports.put(e, limit)
-	if o.settings.Lossless && o.exports.length.Load() >= backlog {
+func (o *Observer) queueExport(e export, limit int) bool {
+	queued := o.exports.Put(e, limit)
+	if o.settings.Lossless && o.exports.Len() >= backlog {
 		o.behind.Store(true)
 	}
 	return queued
@@ -66,26 +66,26 @@ func (o *Observer) queueExport(e export, limit int32) bool {
 
 // Backlogged reports whether new calls must wait, because the settings are
 // lossless and records are being made faster than the application takes them.
-func (o *Observer) Backlogged() bool { return o.behind.Load() && o.exports.length.Load() >= backlog }
+func (o *Observer) Backlogged() bool { return o.behind.Load() && o.exports.Len() >= backlog }
 
 // checkBacklog tells the source when the backlog is over.
 func (o *Observer) checkBacklog() {
-	if o.exports.length.Load() < backlog && o.behind.Swap(false) && o.source.Resume != nil {
+	if o.exports.Len() < backlog && o.behind.Swap(false) && o.source.Resume != nil {
 		o.source.Resume()
 	}
 }
 
 // WaitBacklog blocks while Backlogged is true, or until ctx ends.
 func (o *Observer) WaitBacklog(ctx context.Context) {
-	for o.Backlogged() && o.exports.wait(ctx, backlog-1) {
+	for o.Backlogged() && o.exports.Wait(ctx, backlog-1) {
 	}
 }
 
 // waitWhileExporting waits until the queue is empty, the exporter is stuck or ctx ends.
 func (o *Observer) waitWhileExporting(ctx context.Context) {
-	for moving := true; moving && o.exports.length.Load() > 0; {
+	for moving := true; moving && o.exports.Len() > 0; {
 		step, cancel := context.WithTimeout(ctx, stuckAfter)
-		moving = o.exports.wait(step, max(o.exports.length.Load()-1, 0))
+		moving = o.exports.Wait(step, max(o.exports.Len()-1, 0))
 		cancel()
 	}
 }
@@ -103,7 +103,7 @@ func (o *Observer) export(items []export) {
 
 func (o *Observer) exportWith(what string, f func()) {
 	if !o.guard(what, f) {
-		o.exports.dropped.Add(1)
+		o.exports.Dropped.Add(1)
 	}
 }
 
@@ -159,7 +159,7 @@ func (c *Conn) lastCompletions() []trace.Completion {
 	if c.o.settings.Recorder == nil || c.described.Provider == "tcp" {
 		return nil
 	}
-	if _, ok := c.o.limits.autopsies.Allow(time.Now(), logBurst); !ok {
+	if _, ok := c.o.autopsies.Allow(time.Now()); !ok {
 		return nil
 	}
 	flushes := 0

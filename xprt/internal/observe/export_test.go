@@ -21,7 +21,7 @@ func TestLosslessQueueIsBounded(t *testing.T) {
 		}
 		o.Close(t.Context())
 		if !o.Backlogged() || o.Dropped() != 10 {
-			t.Errorf("%d records wait, and %d were dropped", o.exports.length.Load(), o.Dropped())
+			t.Errorf("%d records wait, and %d were dropped", o.exports.Len(), o.Dropped())
 		}
 	})
 }

@@ -119,7 +119,7 @@ func (o *Observer) logHanging() {
 			young = true
 		default:
 			r.loggedHanging = true
-			o.log(&o.limits.hanging, slog.LevelWarn, "call unanswered", r.conn.peer(),
+			o.Log(slog.LevelWarn, "call unanswered", r.conn.peer(),
 				slog.Uint64("xid", uint64(r.call.XID)), slog.String("method", r.call.Name()),
 				slog.Duration("age", age), slog.String("waiting_for", r.callSoFar().WaitingFor.String()))
 		}

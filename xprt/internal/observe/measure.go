@@ -84,7 +84,7 @@ func (o *Observer) measure(batch []measurement) {
 			histogram.Record(context.Background(), m.duration.Seconds(), o.durationOptions(m)...)
 		}
 	})
-	o.measurements.dropped.Add(uint64(len(batch))) // those that a panic left
+	o.measurements.Dropped.Add(uint64(len(batch))) // those that a panic left
 }
 
 // operationAttributes returns the attributes that name a kind of call.

@@ -177,7 +177,7 @@ func (o *Observer) snapshot() *Counters {
 	if o.source.Snapshot != nil {
 		c = o.source.Snapshot()
 	}
-	c.N[droppedRecords], c.N[droppedMeasurements], c.N[droppedLogs] = o.exports.dropped.Load(), o.measurements.dropped.Load(), o.logs.dropped.Load()
+	c.N[droppedRecords], c.N[droppedMeasurements], c.N[droppedLogs] = o.exports.Dropped.Load(), o.measurements.Dropped.Load(), o.logs.Dropped()
 	return c
 }
 
@@ -192,7 +192,7 @@ func (m *meters) sum(ctx context.Context) *Counters {
 	ctx, cancel := context.WithTimeout(ctx, closeWait)
 	defer cancel()
 	for _, o := range live {
-		o.measurements.wait(ctx, 0)
+		o.measurements.Wait(ctx, 0)
 		sum.Add(o.snapshot())
 	}
 	return &sum

@@ -24,6 +24,8 @@ import (
 	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/logqueue"
+	"github.com/xprtrdma/xprtrdma/internal/queue"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 )
@@ -116,11 +118,14 @@ type Observer struct {
 	records  sync.Pool
 	inFlight inFlight
 
-	exports      queue[export]
+	exports      queue.Queue[export]
 	behind       atomic.Bool // see Backlogged
-	measurements queue[measurement]
-	logs         queue[slog.Record]
-	limits       limits
+	measurements queue.Queue[measurement]
+	logs         *logqueue.Queue
+
+	// autopsies limits how often the recorder is searched for a failed
+	// connection's last completions.
+	autopsies logqueue.Limit
 }
 
 // New returns an Observer, which must be closed.
@@ -138,9 +143,9 @@ func New(s Settings, src Source) *Observer {
 	o.unconnected = Conn{o: o, described: &trace.Conn{Server: src.Addr}}
 	o.tracer = s.TracerProvider.Tracer(Scope, oteltrace.WithSchemaURL(semconv.SchemaURL))
 	o.records.New = func() any { return o.newRecord() }
-	o.exports.handle, o.exports.handled, o.exports.gather = o.export, o.checkBacklog, 2*time.Millisecond
-	o.measurements.handle, o.measurements.gather = o.measure, 10*time.Millisecond
-	o.logs.handle = o.writeLogs
+	o.exports.Handle, o.exports.Handled, o.exports.Gather = o.export, o.checkBacklog, 2*time.Millisecond
+	o.measurements.Handle, o.measurements.Gather = o.measure, 10*time.Millisecond
+	o.logs = logqueue.New(s.Logger)
 	o.meters = metersOf(s.MeterProvider, src.Role)
 	o.meters.admit(o)
 	o.startWatching()
@@ -161,16 +166,21 @@ func (o *Observer) Close(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, closeWait)
 	defer cancel()
-	o.measurements.wait(ctx, 0)
-	o.exports.wait(ctx, 0)
-	o.logs.wait(ctx, 0)
+	o.measurements.Wait(ctx, 0)
+	o.exports.Wait(ctx, 0)
+	o.logs.Wait(ctx)
 	o.meters.retire(o)
 }
 
 // Dropped counts the traced records, the measurements and the log records that
 // were lost to a full queue or to a panic.
 func (o *Observer) Dropped() uint64 {
-	return o.exports.dropped.Load() + o.measurements.dropped.Load() + o.logs.dropped.Load()
+	return o.exports.Dropped.Load() + o.measurements.Dropped.Load() + o.logs.Dropped()
+}
+
+// Log queues a record for the logger, as [logqueue.Queue.Log] does. Locks may be held.
+func (o *Observer) Log(level slog.Level, msg string, attrs ...slog.Attr) {
+	o.logs.Log(level, msg, attrs...)
 }
 
 // guard runs the application's code, and reports whether it returned. A panic

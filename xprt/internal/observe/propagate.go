@@ -3,50 +3,62 @@ package observe
 import (
 	"bytes"
 	"encoding/binary"
+	"regexp"
 
 	oteltrace "go.opentelemetry.io/otel/trace"
 )
 
 // Neither RFC 5531 nor RFC 8166 has a field for a trace's context, so two ends
-// of this library may agree on one. docs/tracing.md gives both formats.
+// of this library may agree on one.
+//
+// The client's offer follows its private data of RFC 8797, which has other peers
+// ignore it: "otel", a version, three zeros, and the client's random seed (8 bytes).
+// A server accepts by repeating the offer and adding "okay", so that one which
+// merely echoes private data is not taken to have accepted.
+//
+// Each of the client's Sends then ends in a trailer: "otel", a zero, the W3C
+// flags, two zeros, the trace ID (16) and the span ID (8). The IDs are zeros for a
+// call with no span. A trailer that is not understood costs only that link.
 const (
-	// offerStart is the identifier and the version of the offer, which follows
-	// the private data of RFC 8797. The client's seed comes after it.
-	offerStart = "otel\x01\x00\x00\x00"
+	offerStart = "otel\x02\x00\x00\x00"
 	offerLen   = len(offerStart) + 8
+	accepted   = "okay"
 
 	// TrailerLen is the length of the trailer that ends each of a client's Sends
 	// once both ends have agreed. It is fixed and always there, so nothing that
 	// a trailer holds can move the end of the message before it.
 	TrailerLen = 32
 
-	// trailerStart is the trailer's identifier. The fields of a W3C traceparent
-	// follow, with the flags moved up for alignment.
+	// trailerStart identifies a trailer.
 	trailerStart = "otel"
 )
+
+// offerForm finds an offer. Versions 1 and 2 differ only in that a client of the
+// first does not look for the word of acceptance.
+var offerForm = regexp.MustCompile("otel[\x01\x02]\x00\x00\x00")
 
 // AppendOffer appends to a client's private data its offer to propagate, if it
 // makes one, or to a server's its acceptance, if Agree has found an offer.
 func (c *Conn) AppendOffer(private []byte) []byte {
-	seed := c.seed
 	if c.o.settings.Propagate && !c.o.serves {
-		seed = c.o.seed
+		return binary.BigEndian.AppendUint64(append(private, offerStart...), c.o.seed)
 	}
-	if seed == 0 {
-		return private
-	}
-	return binary.BigEndian.AppendUint64(append(private, offerStart...), seed)
+	return append(private, c.acceptance...)
 }
 
 // Agree takes the peer's private data, before any call.
 func (c *Conn) Agree(private []byte) {
-	i := bytes.Index(private, []byte(offerStart))
-	if !c.o.settings.Propagate || i < 0 || len(private)-i < offerLen {
-		return
-	}
-	// A server repeats the client's seed.
-	if seed := binary.BigEndian.Uint64(private[i+len(offerStart):]); c.o.serves || seed == c.o.seed {
-		c.seed = seed
+	switch {
+	case !c.o.settings.Propagate:
+	case c.o.serves:
+		if at := offerForm.FindIndex(private); at != nil && len(private)-at[0] >= offerLen {
+			c.seed = binary.BigEndian.Uint64(private[at[1]:])
+			if c.Propagates() {
+				c.acceptance = string(private[at[0]:][:offerLen]) + accepted
+			}
+		}
+	case bytes.Contains(private, append(c.AppendOffer(nil), accepted...)):
+		c.seed = c.o.seed
 	}
 }
 

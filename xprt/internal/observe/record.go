@@ -149,8 +149,8 @@ func (c *Conn) Serve(xid uint32, msg []byte, size int, chunks trace.Chunks, trai
 // the Record.
 func (o *Observer) begin(c *Conn, xid uint32, msg []byte, served bool, caller *oteltrace.SpanContext) (r *Record, chosen bool) {
 	chosen = (o.chooses(xid) || caller != nil && caller.IsSampled()) && (o.settings.Hook != nil || o.tracing.Load())
-	if chosen && o.exports.length.Load() >= o.exportLimit(true, trace.Ordinary) {
-		o.exports.dropped.Add(1)
+	if chosen && o.exports.Len() >= o.exportLimit(true, trace.Ordinary) {
+		o.exports.Dropped.Add(1)
 		chosen = false
 	}
 	if !chosen && !o.observesAll() {
@@ -382,7 +382,7 @@ func (r *Record) end(err error) {
 		c.Kept = o.reasonToKeep(c)
 	}
 	if o.timing.Load() {
-		o.measurements.put(measurementOf(r), maxMeasurements)
+		o.measurements.Put(measurementOf(r), maxMeasurements)
 	}
 	if r.wanted() {
 		r.mu.Unlock()

@@ -1,4 +1,6 @@
-package observe
+// Package queue stands between the I/O path and the application's code, which
+// may block: span processors, hooks, meters and log handlers.
+package queue
 
 import (
 	"context"
@@ -8,37 +10,40 @@ import (
 	"time"
 )
 
-// A queue stands between the I/O path and one kind of the application's code,
-// which may block. Putting never waits: what does not fit is dropped and counted.
-// Items are handled in order, on a goroutine that exists only while there are some.
-type queue[T any] struct {
-	// handle takes a few items at a time, with no lock held.
-	handle func([]T)
+// A Queue hands items to a function in order, on a goroutine that exists only
+// while there are some. Putting never waits: what does not fit is dropped and
+// counted. It is safe for concurrent use, once its fields are set.
+type Queue[T any] struct {
+	// Handle takes a few items at a time, with no lock held. If it ends its
+	// goroutine, another carries on with the next few.
+	Handle func([]T)
 
-	// handled, if set, is called after each few have left the queue's length.
-	handled func()
+	// Handled, if set, is called after each few have left the queue's length.
+	Handled func()
 
-	// gather is how long the first item waits for company, since starting a
+	// Gather is how long the first item waits for company, since starting a
 	// goroutine for each would cost more than handling it.
-	gather time.Duration
+	Gather time.Duration
 
-	length  atomic.Int32 // items put and not yet handled
-	dropped atomic.Uint64
+	// Dropped counts the items that did not fit. Handle may add those that it loses.
+	Dropped atomic.Uint64
+
+	length atomic.Int32 // items put and not yet handled
 
 	mu       sync.Mutex
 	incoming []T
 	batch    []T // being handled; swapped with incoming when it is used up
 	next     int // in batch
-	state    queueState
+	state    state
 	timer    *time.Timer // runs work
 	finished uint64      // items handled so far
 	waiters  []waiter
 }
 
-type queueState uint8
+type state uint8
 
 const (
-	idle      queueState = iota // the queue is empty
+	idle      state = iota // the queue is empty
 	gathering                   // the timer is set
 	working                     // work is running
 )
@@ -50,30 +55,33 @@ type waiter struct {
 }
 
 const (
-	// stride is the most items that handle gets at once.
+	// stride is the most items that Handle gets at once.
 	stride = 64
 
 	// keptItems is the most room that an idle queue holds on to.
 	keptItems = 16 << 10
 )
 
-// put adds an item, unless the queue already has limit of them.
-func (q *queue[T]) put(item T, limit int32) bool {
+// Len returns how many items have been put and not yet handled.
+func (q *Queue[T]) Len() int { return int(q.length.Load()) }
+
+// Put adds an item, unless the queue already has limit of them.
+func (q *Queue[T]) Put(item T, limit int) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.length.Load() >= limit {
-		q.dropped.Add(1)
+	if q.Len() >= limit {
+		q.Dropped.Add(1)
 		return false
 	}
 	q.length.Add(1)
 	q.incoming = append(q.incoming, item)
 	if q.state == idle {
-		q.schedule(q.gather)
+		q.schedule(q.Gather)
 	}
 	return true
 }
 
-func (q *queue[T]) schedule(after time.Duration) {
+func (q *Queue[T]) schedule(after time.Duration) {
 	q.state = gathering
 	if q.timer == nil {
 		q.timer = time.AfterFunc(after, q.work)
@@ -82,7 +90,7 @@ func (q *queue[T]) schedule(after time.Duration) {
 	}
 }
 
-func (q *queue[T]) work() {
+func (q *Queue[T]) work() {
 	q.mu.Lock()
 	q.state = working
 	if q.next == len(q.batch) {
@@ -95,13 +103,13 @@ func (q *queue[T]) work() {
 	}
 }
 
-func (q *queue[T]) step(items []T) {
+func (q *Queue[T]) step(items []T) {
 	q.next += len(items)
 	defer q.finish(items)
-	q.handle(items)
+	q.Handle(items)
 }
 
-func (q *queue[T]) finish(items []T) {
+func (q *Queue[T]) finish(items []T) {
 	clear(items)
 	q.mu.Lock()
 	q.length.Add(-int32(len(items)))
@@ -114,13 +122,13 @@ func (q *queue[T]) finish(items []T) {
 		return true
 	})
 	q.mu.Unlock()
-	if q.handled != nil {
-		q.handled()
+	if q.Handled != nil {
+		q.Handled()
 	}
 }
 
 // rest ends a round of work, and arranges the next if there is more to do.
-func (q *queue[T]) rest() {
+func (q *Queue[T]) rest() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.next == len(q.batch) && cap(q.batch) > keptItems && len(q.batch) < cap(q.batch)/8 {
@@ -132,15 +140,15 @@ func (q *queue[T]) rest() {
 	case len(q.waiters) > 0:
 		q.schedule(0)
 	default:
-		q.schedule(q.gather)
+		q.schedule(q.Gather)
 	}
 }
 
-// wait returns true once all but the newest spare of the items now queued have
+// Wait returns true once all but the newest spare of the items now queued have
 // been handled, or false if ctx ends first.
-func (q *queue[T]) wait(ctx context.Context, spare int32) bool {
+func (q *Queue[T]) Wait(ctx context.Context, spare int) bool {
 	q.mu.Lock()
-	left := q.length.Load() - spare
+	left := q.Len() - spare
 	if left <= 0 {
 		q.mu.Unlock()
 		return true

@@ -49,7 +49,7 @@ func TestFRWR(t *testing.T) {
 }
 
 func TestTransport(t *testing.T) {
-	binary := lab.BuildIBVTest(t, "xprt")
+	binary := lab.BuildIBVTest(t, "xprt", "lab")
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		env := "XPRTRDMA_TEST_IBV=" + g.Addr
 		runSuite(t, g, 10, env, binary, "-test.run", "TestTransport")

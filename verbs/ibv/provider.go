@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/xprtrdma/xprtrdma/internal/testkit/rxewindows"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -24,10 +23,6 @@ type Provider struct {
 }
 
 var _ verbs.DatagramProvider = (*Provider)(nil)
-
-func init() {
-	rxewindows.Allow = func(p verbs.Provider) { p.(*Provider).mode = unsafeWindows }
-}
 
 // New returns a provider. cfg may be nil. New touches no device: a missing
 // device and a bad setting are reported by Resolve and Listen.

@@ -6,5 +6,5 @@ package rxewindows
 import "github.com/xprtrdma/xprtrdma/verbs"
 
 // Allow makes an ibv provider that has not been used yet choose windows on rxe
-// too. Package ibv sets it, which keeps this seam out of that package's API.
+// too. It is nil unless package ibv is built with the tag lab.
 var Allow func(verbs.Provider)

@@ -183,8 +183,8 @@ func TestBuildbarnReadAndWrite(t *testing.T) {
 		p := proc(number)
 		p.Borrow = borrow
 		oncrpc.Handle(&mux, p, func(_ context.Context, req *oncrpc.Request, args *nfsv3.Write3args, intact *bool) error {
-			if chunks := req.Raw.Payloads; len(chunks) > 0 && (&chunks[0].Data[0] == &args.Data[0]) != borrow {
-				t.Errorf("Borrow is %t, and the argument does not follow it", borrow)
+			if chunks := req.Raw.Payloads; len(chunks) > 0 && &chunks[0].Data[0] == &args.Data[0] {
+				t.Errorf("Borrow is %t, and the argument is not a copy", borrow)
 			}
 			*intact = bytes.Equal(args.Data, pattern(int(args.Count))) && len(args.File.Data) == 32
 			return nil
@@ -209,7 +209,7 @@ func TestBuildbarnReadAndWrite(t *testing.T) {
 			}
 		}
 	}
-	if s := conn.Stats(); s.ReadChunks < 4 || s.WriteChunks < 9 || s.LongCalls+s.ReplyChunks > 0 {
+	if s := conn.Stats(); s.ReadChunks < 4 || s.ReplyChunks < 9 || s.LongCalls+s.WriteChunks > 0 {
 		t.Errorf("%+v", s)
 	}
 }
@@ -230,7 +230,10 @@ func TestBuildbarnCompoundWithSeveralSinks(t *testing.T) {
 	if err := c.Do(t.Context(), &oncrpc.Call{Procedure: 1, Result: &got, Sinks: sinks, MaxResult: 128}); err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatal(err)
 	}
-	if !bytes.Equal(sinks[2][:50_001], pattern(50_001)) || conn.Stats().WriteChunks != 3 {
+	if err := c.Do(t.Context(), &oncrpc.Call{Procedure: 1, Result: &got, Sinks: [][]byte{make([]byte, 3, 8)}}); !errors.Is(err, xprt.ErrBadReply) {
+		t.Errorf("with too short a sink: %v", err)
+	}
+	if !bytes.Equal(sinks[2][:50_001], pattern(50_001)) || conn.Stats().WriteChunks != 0 {
 		t.Errorf("%+v", conn.Stats())
 	}
 }

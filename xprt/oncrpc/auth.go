@@ -1,13 +1,15 @@
 package oncrpc
 
 import (
-	"encoding/binary"
+	"bytes"
 	"fmt"
-	"unique"
+	"hash/maphash"
+	"sync/atomic"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	xdr "github.com/rasky/go-xdr/xdr2"
 )
 
+// The limits of an AUTH_SYS credential (RFC 5531, appendix A).
 const (
 	maxMachine = 255
 	maxGIDs    = 16
@@ -22,40 +24,59 @@ type AuthSys struct {
 	GIDs     []uint32 // at most 16
 }
 
-// auth encodes the credential. A nil one is AUTH_NONE.
-func (a *AuthSys) auth() (rpcmsg.Auth, error) {
+func (a *AuthSys) check() error {
 	switch {
-	case a == nil:
-		return rpcmsg.Auth{}, nil
 	case len(a.Machine) > maxMachine:
-		return rpcmsg.Auth{}, fmt.Errorf("the credential's machine name has %d bytes; AUTH_SYS takes %d", len(a.Machine), maxMachine)
+		return fmt.Errorf("the credential's machine name has %d bytes; AUTH_SYS takes %d", len(a.Machine), maxMachine)
 	case len(a.GIDs) > maxGIDs:
-		return rpcmsg.Auth{}, fmt.Errorf("the credential has %d groups; AUTH_SYS takes %d", len(a.GIDs), maxGIDs)
+		return fmt.Errorf("the credential has %d groups; AUTH_SYS takes %d", len(a.GIDs), maxGIDs)
 	}
-	body, err := Marshal(a)
-	return rpcmsg.Auth{Flavor: rpcmsg.AuthSys, Body: body}, err
+	return nil
 }
 
-// parse decodes a credential's body into a, whose GIDs it reuses.
-func (a *AuthSys) parse(b []byte) (ok bool) {
-	word := binary.BigEndian.Uint32
-	if len(b) < 8 || word(b[4:]) > maxMachine {
-		return false
+// MarshalBinary returns the credential's body, as a call's header has it. It
+// fails if a field is over its limit.
+func (a *AuthSys) MarshalBinary() ([]byte, error) {
+	if err := a.check(); err != nil {
+		return nil, err
 	}
-	n := int(word(b[4:]))
-	end := 8 + rpcmsg.Padded(n)
-	if len(b) < end+12 {
-		return false
+	var body bytes.Buffer
+	_, err := xdr.Marshal(&body, a)
+	return body.Bytes(), err
+}
+
+// UnmarshalBinary sets a from a credential's body, and reuses the memory of
+// a.GIDs. A body that was seen lately costs no allocation.
+func (a *AuthSys) UnmarshalBinary(body []byte) error {
+	slot := &seenCreds[maphash.Bytes(credSeed, body)%uint64(len(seenCreds))]
+	seen := slot.Load()
+	if seen == nil || seen.body != string(body) {
+		seen = new(seenCred)
+		n, err := xdr.UnmarshalLimited(bytes.NewReader(body), &seen.cred, maxMachine)
+		if err != nil {
+			return fmt.Errorf("the AUTH_SYS credential is malformed: %w", err)
+		}
+		if err := seen.cred.check(); err != nil {
+			return err
+		}
+		seen.body = string(body[:n])
+		slot.Store(seen)
 	}
-	count, gids := word(b[end+8:]), b[end+12:]
-	if count > maxGIDs || len(gids) < 4*int(count) {
-		return false
-	}
-	a.Stamp, a.UID, a.GID = word(b), word(b[end:]), word(b[end+4:])
-	a.Machine = unique.Make(string(b[8 : 8+n])).Value() // a known name costs no allocation
-	a.GIDs = a.GIDs[:0]
-	for i := range count {
-		a.GIDs = append(a.GIDs, word(gids[4*i:]))
-	}
-	return true
+	gids := append(a.GIDs[:0], seen.cred.GIDs...)
+	*a = seen.cred
+	a.GIDs = gids
+	return nil
+}
+
+// A caller sends the same credential with every call, so a server keeps those
+// that it has decoded. A new one takes the place of any that has its hash.
+var (
+	seenCreds [1024]atomic.Pointer[seenCred]
+	credSeed  = maphash.MakeSeed()
+)
+
+// A seenCred never changes once it is in the table.
+type seenCred struct {
+	body string
+	cred AuthSys
 }

@@ -1,9 +1,6 @@
 package oncrpc
 
 import (
-	"cmp"
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"reflect"
@@ -17,8 +14,8 @@ import (
 // Code from buildbarn/go-xdr writes a value to an io.Writer and reads it from
 // an io.Reader, and does not say which bytes are an opaque. On the way out,
 // reflection lists the value's opaques, and each is known by its address when it
-// is written. On the way in, the code is told that an opaque in a chunk is
-// empty, and the field is set afterwards.
+// is written. On the way in, the code reads the whole message as one stream, and
+// so copies every opaque.
 
 // RegisterUnion gives the function that reads a union of
 // github.com/buildbarn/go-xdr, which is an interface and so has no method for
@@ -59,7 +56,7 @@ func isBuildbarn(t reflect.Type) bool {
 }
 
 func (pl *planner) buildbarn(p *plan) {
-	p.kind = buildbarn
+	p.kind, pl.hasBuildbarn = buildbarn, true
 	switch read, registered := unionReaders.Load(p.typ); {
 	case registered:
 		p.readUnion = read.(unionReader)
@@ -162,141 +159,42 @@ func (e *Encoder) buildbarn(p reflect.Value) error {
 	})
 }
 
-// A chunkHider gives generated code a message in which the opaques that lie in
-// chunks are empty.
-type chunkHider struct {
-	d      *Decoder
-	reads  int
-	offset int64 // in what it has given
-	sink   int   // the first that has not been looked for
-	hidden []hiddenOpaque
+// A limitedReader holds generated code, which has no limits of its own, to the
+// decoder's. The code reads into what it has allocated, and its depth is that
+// of the stack.
+type limitedReader struct {
+	d     *Decoder
+	reads int
 }
 
-type hiddenOpaque struct {
-	offset int64 // just past its length word
-	sink   int
-	data   []byte
-}
-
-func (h *chunkHider) Read(p []byte) (n int, err error) {
-	// Generated code has no limits of its own. It reads into what it has
-	// allocated, and its depth is that of the stack.
-	if err := h.d.spend(int64(cap(p)), 1); err != nil {
+func (r *limitedReader) Read(p []byte) (n int, err error) {
+	if err := r.d.spend(int64(cap(p)), 1); err != nil {
 		return 0, err
 	}
-	h.reads++
-	if h.reads%1024 == 0 && runtime.Callers(maxGeneratedDepth, make([]uintptr, 1)) > 0 {
+	r.reads++
+	if r.reads%1024 == 0 && runtime.Callers(maxGeneratedDepth, make([]uintptr, 1)) > 0 {
 		return 0, errGeneratedDepth
 	}
-	if len(p) == 4 && cap(p) == 4 && h.nextIsInChunk() && readsOpaque() {
-		return h.hide(p)
-	}
-	n, err = h.d.Read(p)
-	h.offset += int64(n)
+	n, err = r.d.Read(p)
 	if err == io.EOF {
 		err = errShort
 	}
 	return n, err
 }
 
-// nextIsInChunk reports whether the next word may be the length of what is in a
-// chunk. A Read chunk has a position, but a Write chunk has only its length.
-func (h *chunkHider) nextIsInChunk() bool {
-	d := h.d
-	switch {
-	case d.inChunk() || d.left() < 4:
-		return false
-	case d.reply == nil:
-		return d.chunkAt(d.off + 4)
-	}
-	for h.sink < len(d.reply.Placed) && len(d.reply.Placed[h.sink]) == 0 {
-		h.sink++
-	}
-	if h.sink == len(d.reply.Placed) {
-		return false
-	}
-	n, placed := int64(binary.BigEndian.Uint32(d.msg[d.off:])), int64(len(d.reply.Placed[h.sink]))
-	return n > 0 && n <= placed && placed <= n+3 // servers count the padding, not all of them rightly
-}
-
-// readsOpaque reports whether the caller of Read wants an opaque's length, and
-// not some other number that is equal to it, such as the count of an NFS READ.
-// If this ever fails to see that, a reply is refused, and a call is copied.
-func readsOpaque() bool {
-	callers := make([]uintptr, 10)
-	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers)])
-	for more := true; more; {
-		var frame runtime.Frame
-		frame, more = frames.Next()
-		if strings.HasSuffix(frame.Function, "/runtime.ReadVariableLengthOpaque") {
-			return true
-		}
-	}
-	return false
-}
-
-// hide takes the next opaque from its chunk, and gives p a length of 0.
-func (h *chunkHider) hide(p []byte) (n int, err error) {
-	d := h.d
-	h.offset += 4
-	item := hiddenOpaque{offset: h.offset, sink: h.sink}
-	if d.reply == nil {
-		item.data, err = d.opaque(unbounded, d.borrow)
-	} else {
-		item.data, d.off, err = d.reply.Payload(h.sink, d.off)
-		h.sink++
-	}
-	if err != nil {
-		return 0, err
-	}
-	h.hidden = append(h.hidden, item)
-	clear(p)
-	return len(p), nil
-}
-
-// A counter is a writer that keeps only the number of bytes.
-type counter int64
-
-func (c *counter) Write(p []byte) (int, error) {
-	*c += counter(len(p))
-	return len(p), nil
-}
-
 // buildbarn decodes into what p points to.
 func (d *Decoder) buildbarn(plan *plan, p reflect.Value) (err error) {
 	defer recovered(&err)
-	h := &chunkHider{d: d, sink: d.sink}
+	r := &limitedReader{d: d}
 	if plan.readUnion != nil {
-		err = plan.readUnion(h, p.Interface())
+		err = plan.readUnion(r, p.Interface())
 	} else {
-		_, err = p.Interface().(io.ReaderFrom).ReadFrom(h)
+		_, err = p.Interface().(io.ReaderFrom).ReadFrom(r)
 	}
-	if err != nil || len(h.hidden) == 0 && !d.hasSink() {
+	if err != nil || !d.hasSink() {
 		return err
 	}
-
-	// Writing the value shows which field has each offset.
-	var offset counter
-	hidden := h.hidden
-	err = writeBuildbarn(p, &offset, func(field reflect.Value) error {
-		isHidden := len(hidden) > 0 && hidden[0].offset == int64(offset)
-		offset += counter(rpcmsg.Padded(field.Len()))
-		if !isHidden {
-			return d.moveToSink(field)
-		}
-		if d.reply != nil && hidden[0].sink != d.sink {
-			return errSinkUsed
-		}
-		field.SetBytes(hidden[0].data)
-		hidden = hidden[1:]
-		d.sink++
-		return nil
-	})
-	if err == nil && len(hidden) > 0 {
-		err = errors.New("a chunk is not where an opaque belongs")
-	}
-	// Writing it once more holds the fields that were set to their bounds.
-	return cmp.Or(err, writeBuildbarn(p, io.Discard, func(reflect.Value) error { return nil }))
+	return writeBuildbarn(p, io.Discard, d.moveToSink) // Writing the value visits its opaques in order.
 }
 
 // moveToSink moves an opaque that came in the message to the next sink, if one is left.

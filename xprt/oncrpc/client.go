@@ -107,7 +107,10 @@ func NewClient(t RoundTripper, program, version uint32, cfg *Config) *Client {
 		c.nextXID = source.NextXID
 	}
 	header := rpcmsg.Call{Method: rpcmsg.Method{Program: program, Version: version}}
-	header.Cred, c.err = cfg.Cred.auth()
+	if cfg.Cred != nil {
+		header.Cred.Flavor = rpcmsg.AuthSys
+		header.Cred.Body, c.err = cfg.Cred.MarshalBinary()
+	}
 	c.header = header.Append(nil)
 	if cfg.MaxResult < 0 || cfg.Timeout < 0 {
 		c.err = errors.New("the Config's MaxResult or Timeout is negative")
@@ -136,7 +139,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	}
 	reply, err := c.transport.RoundTrip(ctx, &x.call)
 	if errors.Is(err, xprt.ErrChunk) {
-		return fmt.Errorf("%w; besides its Sinks, the result had room for %d bytes (MaxResult)", err, x.call.MaxReply-rpcmsg.MaxReplyHeader)
+		return fmt.Errorf("%w; besides its Sinks, the result had room for %d bytes (MaxResult)", err, c.room(call, result))
 	}
 	if err != nil {
 		return err
@@ -152,6 +155,9 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 		return err
 	}
 	x.decoder.msg, x.decoder.off, x.decoder.reply = reply.Msg, offset, reply
+	if len(x.call.Sinks) < len(call.Sinks) {
+		x.decoder.reply = withEmptySinks(reply.Msg, call.Sinks)
+	}
 	if err := x.decoder.whole(result); err != nil {
 		return badReply(err)
 	}
@@ -166,8 +172,17 @@ func (c *Client) encode(x *exchange, call *Call, result target) error {
 		return fmt.Errorf("MaxResult is %d", call.MaxResult)
 	}
 	raw := &x.call
-	raw.MaxReply = int(min(c.room(call, result), unbounded-rpcmsg.MaxReplyHeader)) + rpcmsg.MaxReplyHeader
-	raw.Sinks, raw.AtMostOnce = call.Sinks, call.AtMostOnce
+	room := c.room(call, result)
+	if result.codec != nil && result.hasBuildbarn {
+		// Its code cannot say where a Write chunk's bytes belong, so none is offered.
+		for _, sink := range call.Sinks {
+			room += padded(len(sink))
+		}
+	} else {
+		raw.Sinks = call.Sinks
+	}
+	raw.MaxReply = int(min(room, unbounded-rpcmsg.MaxReplyHeader)) + rpcmsg.MaxReplyHeader
+	raw.AtMostOnce = call.AtMostOnce
 	if c.timeout > 0 {
 		raw.Deadline = time.Now().Add(c.timeout)
 	}
@@ -177,6 +192,16 @@ func (c *Client) encode(x *exchange, call *Call, result target) error {
 	err := x.encoder.whole(call.Args)
 	raw.Msg, raw.Payloads = x.encoder.msg, x.encoder.payloads
 	return err
+}
+
+// withEmptySinks returns msg as the reply of a server that was offered the sinks
+// and used none, so that the decoder copies the payloads there.
+func withEmptySinks(msg []byte, sinks [][]byte) *xprt.Reply {
+	reply := &xprt.Reply{Msg: msg}
+	for _, sink := range sinks {
+		reply.Placed = append(reply.Placed, sink[:0:len(sink)])
+	}
+	return reply
 }
 
 // room returns how long the result may be, without what goes to Sinks.

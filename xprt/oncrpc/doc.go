@@ -42,7 +42,9 @@
 // [RegisterGoxdr]. They cannot mark an opaque as a [Payload], so every opaque<>
 // in them may be one. In a result each takes the next of [Call.Sinks], and
 // [Call.MaxResult] must say how long the rest can be. A handler's arguments hold
-// copies, unless [Procedure.Borrow] is set.
+// copies, unless they are goxdr's and [Procedure.Borrow] is set. buildbarn's code
+// copies all that it reads, so a result with one of its types comes whole, in a
+// Reply chunk if it is long, and is then copied to the sinks.
 //
 // # Limits
 //

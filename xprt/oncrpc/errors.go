@@ -80,6 +80,16 @@ func (e AuthError) Error() string {
 	return fmt.Sprintf("oncrpc: the server refused the credential (auth_stat %d)", uint32(e))
 }
 
+// ReplyError returns the error that [Client.Do] gives for the header of an encoded
+// reply, which is nil if the server ran the call. It is for those who make raw calls.
+func ReplyError(reply []byte) error {
+	var header rpcmsg.Reply
+	if _, err := header.Parse(reply); err != nil {
+		return badReply(err)
+	}
+	return refusalOf(&header)
+}
+
 // refusalOf returns the error that a reply's header stands for, or nil.
 func refusalOf(r *rpcmsg.Reply) error {
 	switch {

@@ -23,7 +23,7 @@ type Procedure struct {
 	// [xprt.InlineHandler].
 	Inline bool
 
-	// Borrow lets the opaques in an argument of a generated type refer to the
+	// Borrow lets the opaques in an argument that goxdr generated refer to the
 	// call's own buffers, as a [Payload] does, which saves a copy of each. They
 	// are then valid only until the reply has left.
 	Borrow bool
@@ -172,7 +172,7 @@ func refuse(resp *xprt.Response, header rpcmsg.Reply) {
 func (m *Mux) serve(ctx context.Context, req *Request, call *rpcmsg.Call) error {
 	switch {
 	case call.Cred.Flavor == rpcmsg.AuthSys:
-		if !req.cred.parse(call.Cred.Body) { // RFC 5531, appendix A
+		if req.cred.UnmarshalBinary(call.Cred.Body) != nil {
 			return AuthBadCred
 		}
 		req.Cred = &req.cred

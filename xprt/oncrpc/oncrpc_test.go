@@ -277,7 +277,11 @@ func TestRawDispatchDoesNotAllocate(t *testing.T) {
 	})
 	var calls []*xprt.Request
 	for _, cred := range []*AuthSys{nil, {Machine: "one"}, {Machine: strings.Repeat("two", 20), GIDs: []uint32{1, 2}}} {
-		auth, _ := cred.auth()
+		var auth rpcmsg.Auth
+		if cred != nil {
+			auth.Flavor = rpcmsg.AuthSys
+			auth.Body, _ = cred.MarshalBinary()
+		}
 		header := rpcmsg.Call{Method: rpcmsg.Method{Program: program, Version: 2, Procedure: 1}, Cred: auth}
 		calls = append(calls, &xprt.Request{Msg: append(header.Append(nil), "args"...)})
 	}

@@ -93,6 +93,7 @@ type codec struct {
 	*plan
 	noEncode, noDecode error // why it goes only one way
 	hasMethods         bool  // some part is encoded by its own methods
+	hasBuildbarn       bool  // some part is from buildbarn/go-xdr's generator
 	hasBounds          bool  // some part has a declared bound
 
 	// copies holds zero values of the type, into which one that was passed by

@@ -8,6 +8,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
 // Errors of [Call.Check].
@@ -99,8 +100,10 @@ func (c *Call) Check(reply *xprt.Reply) error {
 	switch {
 	case err != nil:
 		return fmt.Errorf("%w: %w", ErrWrong, err)
+	case !header.Denied && header.Stat == rpcmsg.ProgUnavail:
+		return fmt.Errorf(`%w: PROG_UNAVAIL: it does not have the test program, %#x, which "rpcping serve" provides`, ErrRefused, Program)
 	case header.Denied || header.Stat != rpcmsg.Success:
-		return fmt.Errorf("%w: %s", ErrRefused, refusalText(&header))
+		return fmt.Errorf("%w: %w", ErrRefused, oncrpc.ReplyError(reply.Msg))
 	case header.XID != binary.BigEndian.Uint32(c.Msg):
 		return fmt.Errorf("%w: it has the XID %#x of another call", ErrWrong, header.XID)
 	case c.procedure == Null || c.procedure == Sleep:
@@ -140,24 +143,4 @@ func compare(got, want []byte) error {
 		i++
 	}
 	return fmt.Errorf("%w: byte %d of %d is %#02x, not %#02x", ErrWrong, i, len(want), got[i], want[i])
-}
-
-func refusalText(r *rpcmsg.Reply) string {
-	switch {
-	case r.Denied && r.Stat == rpcmsg.RPCMismatch:
-		return "RPC_MISMATCH"
-	case r.Denied:
-		return fmt.Sprintf("AUTH_ERROR %d", r.AuthStat)
-	case r.Stat == rpcmsg.ProgUnavail:
-		return fmt.Sprintf("PROG_UNAVAIL: it does not have the test program, %#x, which \"rpcping serve\" provides", Program)
-	case r.Stat == rpcmsg.ProgMismatch:
-		return fmt.Sprintf("PROG_MISMATCH: it has versions %d to %d of the test program, not %d", r.Low, r.High, Version)
-	case r.Stat == rpcmsg.ProcUnavail:
-		return "PROC_UNAVAIL"
-	case r.Stat == rpcmsg.GarbageArgs:
-		return "GARBAGE_ARGS: it could not decode the argument, or the size is over its limit"
-	case r.Stat == rpcmsg.SystemErr:
-		return "SYSTEM_ERR"
-	}
-	return fmt.Sprintf("accept_stat %d", r.Stat)
 }

@@ -42,6 +42,7 @@ linters:
           allow:
             - $gostd
             - go.opentelemetry.io/otel
+            - github.com/xprtrdma/xprtrdma/internal/
             - github.com/xprtrdma/xprtrdma/verbs$
         frwr:
           list-mode: strict

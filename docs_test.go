@@ -126,10 +126,10 @@ func goList(t *testing.T, args ...string) []string {
 }
 
 // A program that embeds the library links no telemetry SDK, gRPC or CLI library,
-// and no Kerberos library unless it imports package krb5.
+// and no Kerberos library, unless it imports one of the leaf packages that are for them.
 func TestLibraryDependencies(t *testing.T) {
 	packages := goList(t, "./xprt/...", "./verbs/...", "./trace", "./rpcrdma", "./frwr")
-	packages = slices.DeleteFunc(packages, func(path string) bool { return strings.Contains(path, "/xprt/gss/krb5") })
+	packages = slices.DeleteFunc(packages, regexp.MustCompile(`/xprt/(gss/krb5|durations)$`).MatchString)
 	modules := goList(t, append([]string{"-deps", "-f", "{{with .Module}}{{.Path}}{{end}}"}, packages...)...)
 	allowed := regexp.MustCompile(`^(github.com/(xprtrdma/xprtrdma|rasky/go-xdr)|golang.org/x/\w+|go.opentelemetry.io/otel(/trace|/metric|/log)?)$`)
 	// The OpenTelemetry API itself needs these.

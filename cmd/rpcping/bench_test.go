@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
@@ -19,11 +20,11 @@ import (
 )
 
 // benchJSON runs a bench that must succeed, over iwarp unless the flags say otherwise.
-func benchJSON(t *testing.T, addr string, flags ...string) report {
+func benchJSON(t *testing.T, addr string, flags ...string) cli.Report {
 	t.Helper()
 	res := rpcping(t, append([]string{"bench", "--provider", "iwarp", "--json", addr}, flags...)...)
-	var r report
-	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil || res.status != exitOK || res.stderr != "" {
+	var r cli.Report
+	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil || res.status != cli.ExitOK || res.stderr != "" {
 		t.Fatalf("bench %v: %+v: %v", flags, res, err)
 	}
 	return r
@@ -95,7 +96,7 @@ func TestBenchVerifyFindsAWrongByte(t *testing.T) {
 		for _, size := range []string{"78", "100k"} {
 			benchJSON(t, addr, "--op", op, "--size", size, "-c", "5")
 			res := rpcping(t, "bench", addr, "--provider", "iwarp", "--op", op, "--size", size, "-c", "5", "--verify", "--json")
-			if res.status != exitFailed || !strings.Contains(res.stderr, "byte 77 of") || !strings.Contains(res.stdout, `"calls":5,"errors":1,`) {
+			if res.status != cli.ExitFailed || !strings.Contains(res.stderr, "byte 77 of") || !strings.Contains(res.stdout, `"calls":5,"errors":1,`) {
 				t.Errorf("%s of %s: %+v", op, size, res)
 			}
 		}
@@ -113,7 +114,7 @@ func TestBenchSummarizesOnInterrupt(t *testing.T) {
 		}
 	})
 	res := rpcpingContext(ctx, "bench", addr, "--provider", "iwarp", "-c", "1000")
-	if res.status != exitOK || !strings.Contains(res.stdout, "calls    10 in ") || strings.ContainsAny(res.stdout+res.stderr, "\x1b\r") {
+	if res.status != cli.ExitOK || !strings.Contains(res.stdout, "calls    10 in ") || strings.ContainsAny(res.stdout+res.stderr, "\x1b\r") {
 		t.Errorf("%+v", res)
 	}
 }
@@ -121,7 +122,7 @@ func TestBenchSummarizesOnInterrupt(t *testing.T) {
 func TestBenchTimesOut(t *testing.T) {
 	addr := serveAltered(t, new(xprt.Server), func(ctx context.Context, _ *xprt.Response) { <-ctx.Done() })
 	res := rpcping(t, "bench", addr, "--provider", "iwarp", "-c", "1000", "--timeout", "0.5")
-	if res.status != exitFailed || !strings.Contains(res.stderr, addr) || strings.Count(res.stderr, "\n") != 1 {
+	if res.status != cli.ExitFailed || !strings.Contains(res.stderr, addr) || strings.Count(res.stderr, "\n") != 1 {
 		t.Errorf("%+v", res)
 	}
 }
@@ -137,7 +138,7 @@ func TestBenchUsage(t *testing.T) {
 		"--op write --size -1 --max-message 1": "--size",
 	} {
 		res := rpcping(t, append([]string{"bench", loopback.Addr().String()}, strings.Fields(flags)...)...)
-		if res.status != exitUsage || !strings.Contains(res.stderr, want) || res.stdout != "" {
+		if res.status != cli.ExitUsage || !strings.Contains(res.stderr, want) || res.stdout != "" {
 			t.Errorf("%s: %+v", flags, res)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"syscall"
 	"testing"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 )
 
 func TestBridgeAsAService(t *testing.T) {
@@ -30,7 +32,7 @@ func TestBridgeAsAService(t *testing.T) {
 	server, _ := startServe(t, "--provider", "iwarp")
 	file := filepath.Join(t.TempDir(), "allow")
 	flags := []string{"--provider", "iwarp", "--listen", "tcp://:0", "--to", "rdma://" + server, "--allow-file", file}
-	rpcping(t, append([]string{"bridge"}, flags...)...).want(t, exitFailed, "--allow-file", "no such file")
+	rpcping(t, append([]string{"bridge"}, flags...)...).want(t, cli.ExitFailed, "--allow-file", "no such file")
 	writeFile(t, file, nil)
 	b := launchBridge(t, 1, flags...)
 	wantState("READY=1")
@@ -47,7 +49,7 @@ func TestBridgeAsAService(t *testing.T) {
 			t.Errorf("after %q: %v", step.text, err)
 		}
 	}
-	if res := b.stop(); res.status != exitOK {
+	if res := b.stop(); res.status != cli.ExitOK {
 		t.Errorf("%+v", res)
 	}
 	wantState("STOPPING=1")

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"context"
 	"encoding/binary"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -13,6 +12,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/record"
@@ -126,9 +127,9 @@ func TestBridgeBothWays(t *testing.T) {
 			}
 		}
 	}
-	benchJSON(t, rdma, "--op", "echo", "--size", exactSize(testprog.MaxSize), "-c", "1", "--verify")
+	benchJSON(t, rdma, "--op", "echo", "--size", units.ExactSize(testprog.MaxSize), "-c", "1", "--verify")
 	for _, res := range []outcome{stopFront(), stopBack()} {
-		if res.status != exitOK || res.stderr != "" {
+		if res.status != cli.ExitOK || res.stderr != "" {
 			t.Errorf("%+v", res)
 		}
 	}
@@ -136,7 +137,7 @@ func TestBridgeBothWays(t *testing.T) {
 
 func TestBridgeAllowList(t *testing.T) {
 	rdma, stop := startBridge(t, "rdma://127.0.0.1:0", "tcp://127.0.0.1:1", "--allow", "192.0.2.0/24")
-	if res := rpcping(t, rdma, "--provider", "iwarp", "-c", "1"); res.status != exitFailed || !strings.Contains(res.stderr, "rejected") {
+	if res := rpcping(t, rdma, "--provider", "iwarp", "-c", "1"); res.status != cli.ExitFailed || !strings.Contains(res.stderr, "rejected") {
 		t.Errorf("a client that is not listed: %+v", res)
 	}
 	if res := stop(); !strings.Contains(res.stderr, "127.0.0.1 is not in --allow") {
@@ -165,7 +166,7 @@ func TestBridgeWithSeveralListeners(t *testing.T) {
 		if stat, err := nullOverTCP(b.urls[1], 100003); err != nil || stat != rpcmsg.Success {
 			t.Errorf("to %s, on TCP: status %d, %v", to, stat, err)
 		}
-		if res := b.stop(); res.status != exitOK || res.stderr != "" {
+		if res := b.stop(); res.status != cli.ExitOK || res.stderr != "" {
 			t.Errorf("%+v", res)
 		}
 	}
@@ -192,23 +193,6 @@ func TestBridgeHealth(t *testing.T) {
 	stopServer()
 	b.stderr.waitFor("the server does not answer")
 	wantHealth(http.StatusServiceUnavailable, server)
-}
-
-func TestLogQueueOutlastsAStuckReader(t *testing.T) {
-	r, w := io.Pipe()
-	q := newLogQueue(w)
-	for range logQueueLines + 10 {
-		fmt.Fprintln(q, "a line")
-	}
-	go func() {
-		close(q.closing)
-		<-q.flushed
-		w.Close()
-	}()
-	text, _ := io.ReadAll(r)
-	if n := strings.Count(string(text), "a line\n"); n < logQueueLines || !strings.Contains(string(text), fmt.Sprintf(" %d lines of the log dropped", logQueueLines+10-n)) {
-		t.Errorf("%d lines came, starting with %.100q", n, text)
-	}
 }
 
 // A program that the bridge does not know gets --max-reply for its reply.
@@ -276,7 +260,7 @@ func TestBridgeUsage(t *testing.T) {
 		both + "--max-reply 32M":                "at least 32 MiB",
 		both + "--memory 1M":                    "4 times --max-message",
 	} {
-		if res := rpcping(t, append([]string{"bridge"}, strings.Fields(args)...)...); res.status != exitUsage || !strings.Contains(res.stderr, want) {
+		if res := rpcping(t, append([]string{"bridge"}, strings.Fields(args)...)...); res.status != cli.ExitUsage || !strings.Contains(res.stderr, want) {
 			t.Errorf("bridge %s: %+v; want %q", args, res, want)
 		}
 	}

@@ -5,11 +5,13 @@ import (
 	"path/filepath"
 	"regexp"
 	"testing"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 )
 
 func TestDemo(t *testing.T) {
 	res := rpcping(t, "demo")
-	if res.status != exitOK || res.stderr != "" {
+	if res.status != cli.ExitOK || res.stderr != "" {
 		t.Fatalf("%+v", res)
 	}
 	for _, want := range []string{
@@ -26,8 +28,8 @@ func TestDemo(t *testing.T) {
 func TestDemoWithTraceAndJSON(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "demo.json")
 	res := rpcping(t, "demo", "--json", "--trace", path)
-	var r report
-	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil || res.status != exitOK {
+	var r cli.Report
+	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil || res.status != cli.ExitOK {
 		t.Fatalf("%+v: %v", res, err)
 	}
 	if spans := completionSpans(t, path); spans != r.Stats.Completions || r.Calls == 0 || r.Provider != "iwarp" {

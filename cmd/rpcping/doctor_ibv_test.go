@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/standin"
 )
 
@@ -20,13 +21,13 @@ func TestSelfTestOnStandIns(t *testing.T) {
 		return
 	}
 	res := rpcping(t, "doctor", "--self-test", standin.Addr, "--timeout", "1m")
-	res.want(t, exitOK, "registration per-call", "ok   cancel")
+	res.want(t, cli.ExitOK, "registration per-call", "ok   cancel")
 	if windows := strings.Contains(res.stdout, "registration windows"); windows != (standin.Driver() == "mlx5") {
 		t.Errorf("windows were tested: %t", windows)
 	}
 
 	standin.SetFault(t, "ibv_create_cq")
 	res = rpcping(t, "doctor", "--self-test", standin.Addr, "--json")
-	res.want(t, exitFailed, "the self-test failed")
+	res.want(t, cli.ExitFailed, "the self-test failed")
 	wantFinding(t, doctorFindings(t, res), "connect", bad, "create a completion queue")
 }

@@ -1,31 +1,44 @@
-// Rpcping tests, measures and bridges ONC RPC and NFS over RDMA.
+// Rpcping tests, measures, serves and bridges ONC RPC and NFS over RDMA.
 //
 // With an address it sends NULL calls, as ping sends echoes. Its other
-// commands serve and load a test program, copy files by NFS, bridge RDMA and
-// TCP, explain traces and check a host. "rpcping --help" lists them.
+// commands serve and load a test program, serve and copy files by NFS, bridge RDMA
+// and TCP, explain traces and check a host. "rpcping --help" lists them.
 package main
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"io"
 	"os"
 	"os/signal"
-	"runtime/debug"
-	"strings"
 	"syscall"
-)
 
-// The exit statuses.
-const (
-	exitOK     = 0
-	exitFailed = 1
-	exitUsage  = 2
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/bench"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/bridge"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/demo"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/doctor"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/nfscmd"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/ping"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/rping"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/serve"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/tracecmd"
 )
 
 // version can be set with -ldflags "-X main.version=v1.2.3".
 var version string
+
+// commands are in the order in which a new user meets them.
+var commands = []*cli.Command{
+	demo.Command,
+	doctor.Command,
+	nfscmd.Command,
+	serve.Command,
+	bench.Command,
+	tracecmd.Command,
+	bridge.Command,
+	rping.Command,
+	cli.Completion,
+}
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -35,45 +48,6 @@ func main() {
 
 // run is the whole program. Cancelling ctx is Ctrl-C.
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	e := &env{stdout: newTerminal(stdout), stderr: newTerminal(stderr)}
-	e.stdout.status = e.stderr
-	cmd, err := execute(ctx, e, args)
-	e.stderr.setStatus("")
-	if werr := e.stdout.failure(); werr != nil {
-		err = errors.Join(err, fmt.Errorf("cannot write the output: %w", werr))
-	}
-
-	var usage usageError
-	switch {
-	case err == nil:
-		return exitOK
-	case errors.As(err, &usage):
-		e.warnf("%v", err)
-		e.stderr.printf("Try '%s --help'.\n", strings.TrimSuffix(cmd.CommandPath(), " "+defaultCommand))
-		return exitUsage
-	case err == errReported:
-	case ctx.Err() != nil && errors.Is(err, context.Canceled):
-		e.warnf("interrupted")
-	default:
-		e.warnf("%v", err)
-	}
-	return exitFailed
-}
-
-// errReported ends a command with status 1 and no further message.
-var errReported = errors.New("failed")
-
-// A usageError ends a command with status 2.
-type usageError struct{ error }
-
-func usagef(format string, a ...any) error { return usageError{fmt.Errorf(format, a...)} }
-
-func buildVersion() string {
-	if version != "" {
-		return version
-	}
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		return info.Main.Version
-	}
-	return "(devel)"
+	program := cli.Program{Version: version, Default: ping.Command, Commands: commands}
+	return program.Run(ctx, args, stdout, stderr)
 }

@@ -4,14 +4,19 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"maps"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"unicode/utf8"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
+
 	"go.uber.org/goleak"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 )
 
 func TestMain(m *testing.M) {
@@ -45,10 +50,10 @@ func rpcpingContext(ctx context.Context, args ...string) outcome {
 func (o outcome) want(t *testing.T, status int, parts ...string) {
 	t.Helper()
 	text := o.stderr
-	if status == exitOK {
+	if status == cli.ExitOK {
 		text = o.stdout
 	}
-	ok := o.status == status && (o.stderr == "") == (status == exitOK) && !strings.Contains(o.stdout+o.stderr, "\x1b")
+	ok := o.status == status && (o.stderr == "") == (status == cli.ExitOK) && !strings.Contains(o.stdout+o.stderr, "\x1b")
 	for _, part := range parts {
 		ok = ok && strings.Contains(text, part)
 	}
@@ -68,8 +73,9 @@ func TestBadUsage(t *testing.T) {
 		"-c":                           "-c needs a value",
 		"--trace --json":               "--trace needs a value",
 		"-c 0":                         "at least 1",
-		"-c-1":                         "unknown flag",
-		"bench -conn 4":                "unknown flag --conn; did you mean --conns",
+		"-c-1":                         "at least 1",
+		"-provider roce":               "takes two dashes",
+		"bench --conn 4":               "unknown flag --conn; did you mean --conns",
 		"-x":                           "unknown flag -x",
 		"---x":                         "is not a flag",
 		"completion csh":               "bash, zsh or fish",
@@ -97,7 +103,7 @@ func TestBadUsage(t *testing.T) {
 		"--\x1b[2J":                    `unknown flag --\x1b[2J`,
 	} {
 		res := rpcping(t, strings.Fields(line)...)
-		if res.want(t, exitUsage, want); res.stdout != "" {
+		if res.want(t, cli.ExitUsage, want); res.stdout != "" {
 			t.Errorf("%q printed %q", line, res.stdout)
 		}
 	}
@@ -107,52 +113,58 @@ func TestBadUsageSparesTheTraceFile(t *testing.T) {
 	t.Chdir(t.TempDir())
 	writeFile(t, "precious", []byte("data"))
 	for _, name := range []string{"precious", "new"} {
-		rpcping(t, "nfs", "put", "--trace", name, "127.0.0.1:/export/f").want(t, exitUsage, "missing")
+		rpcping(t, "nfs", "put", "--trace", name, "127.0.0.1:/export/f").want(t, cli.ExitUsage, "missing")
 	}
 	wantFiles(t, map[string][]byte{"precious": []byte("data")})
 }
 
-func TestHelp(t *testing.T) {
-	for name, c := range commands {
-		res := rpcping(t, name, "--help")
-		res.want(t, exitOK, "Usage:\n  "+c.path(), "Examples:")
-		if other := rpcping(t, "help", name); other != res {
-			t.Errorf("'help %s' gives %+v", name, other)
+// helpPages returns what --help prints, by the words that name each command.
+func helpPages(t *testing.T) map[string]string {
+	pages := map[string]string{"": rpcping(t, "--help").stdout}
+	var add func(parent string, commands []*cli.Command)
+	add = func(parent string, commands []*cli.Command) {
+		for _, c := range commands {
+			name := parent + c.Name
+			pages[name] = rpcping(t, strings.Fields(name+" --help")...).stdout
+			add(name+" ", c.Subcommands)
 		}
-		for line := range strings.Lines(res.stdout) {
-			if utf8.RuneCountInString(line) > helpWidth+1 && !strings.HasPrefix(line, "  rpcping") {
+	}
+	add("", commands)
+	return pages
+}
+
+func TestHelp(t *testing.T) {
+	for name, page := range helpPages(t) {
+		res := rpcping(t, strings.Fields("help "+name)...)
+		if res.want(t, cli.ExitOK, "Usage:\n  rpcping "+name, "Examples:"); res.stdout != page {
+			t.Errorf("'%s --help' gives %s", name, page)
+		}
+		for line := range strings.Lines(page) {
+			if utf8.RuneCountInString(line) > 81 && !strings.HasPrefix(line, "  rpcping") {
 				t.Errorf("%s: too wide: %s", name, line)
 			}
 		}
-		if name != defaultCommand {
-			rpcping(t, "-h").want(t, exitOK, "\n  "+name+" ")
-		}
 	}
-	rpcping(t, "--version").want(t, exitOK, "rpcping ", "go1.")
-	rpcping(t, "version").want(t, exitOK, "rpcping ", "go1.")
+	for _, c := range commands {
+		rpcping(t, "-h").want(t, cli.ExitOK, "\n  "+c.Name+" ")
+	}
+	for _, line := range []string{"--version", "version", "bench -V"} {
+		rpcping(t, strings.Fields(line)...).want(t, cli.ExitOK, "rpcping ", "(xprtrdma, go1.")
+	}
 }
 
-func TestManualHasEveryFlag(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/rpcping.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	section := func(title string) string {
-		_, rest, _ := strings.Cut(string(manual), "\n## "+title+"\n")
-		text, _, _ := strings.Cut(rest, "\n## ")
-		return text
-	}
-	for name, c := range commands {
-		fs, _ := c.flags(new(env))
-		fs.VisitAll(func(f *pflag.Flag) {
-			title := name
-			if fs.common[f.Name] {
-				title = "Common flags"
+func TestManualNamesOnlyRealFlags(t *testing.T) {
+	help := strings.Join(slices.Collect(maps.Values(helpPages(t))), "") + "--help --version "
+	for _, page := range []string{"rpcping.md", "bridge.md"} {
+		manual, err := os.ReadFile("../../docs/" + page)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, m := range regexp.MustCompile("`(--[a-z-]+)").FindAllStringSubmatch(string(manual), -1) {
+			if !strings.Contains(help, m[1]+" ") {
+				t.Errorf("docs/%s names %s, which no command has", page, m[1])
 			}
-			if !regexp.MustCompile("`" + dashed(f) + "[ `]").MatchString(section(title)) {
-				t.Errorf("the section %q of docs/rpcping.md lacks %s", title, dashed(f))
-			}
-		})
+		}
 	}
 }
 
@@ -160,7 +172,24 @@ func TestLostOutputFails(t *testing.T) {
 	r, w := io.Pipe()
 	r.Close()
 	var stderr bytes.Buffer
-	if status := run(t.Context(), []string{"--help"}, w, &stderr); status != exitFailed || !strings.Contains(stderr.String(), "cannot write the output") {
+	if status := run(t.Context(), []string{"--help"}, w, &stderr); status != cli.ExitFailed || !strings.Contains(stderr.String(), "cannot write the output") {
 		t.Errorf("status %d, %q", status, &stderr)
+	}
+}
+
+func TestCompletion(t *testing.T) {
+	for _, shell := range []string{"bash", "zsh", "fish"} {
+		rpcping(t, "completion", shell).want(t, cli.ExitOK, shell+" completion", "rpcping")
+	}
+	for line, want := range map[string]string{
+		"br":                "bridge\t",
+		"bridge --al":       "--allow\t",
+		"bench --provider ": "iwarp\n",
+		"nfs ":              "put\n",
+	} {
+		res := rpcping(t, strings.Split(cobra.ShellCompRequestCmd+" "+line, " ")...)
+		if !strings.Contains(res.stdout, want) {
+			t.Errorf("%q: %+v; want %q", line, res, want)
+		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
@@ -57,13 +58,13 @@ func TestNFSPutAndGet(t *testing.T) {
 	writeFile(t, "a", nfsData)
 	writeFile(t, "empty", nil)
 	s.SetFile("sub/other", nil)
-	nfs("nfs put a @:/export/b --uid 7 --gid 8").want(t, exitOK, "819201 bytes", "over iwarp")
+	nfs("nfs put a @:/export/b --uid 7 --gid 8").want(t, cli.ExitOK, "819201 bytes", "over iwarp")
 	if got, _ := s.File("b"); !bytes.Equal(got, nfsData) || s.Cred().UID != 7 || s.Cred().GID != 8 {
 		t.Errorf("%d bytes were committed, by %+v", len(got), s.Cred())
 	}
-	nfs("nfs put empty nfs://@/export/sub/").want(t, exitOK, "/export/sub/empty: 0 bytes")
-	nfs("nfs get @:/export/b . --json").want(t, exitOK, `"errors":0,`, `"bytes":819201,`)
-	nfs("nfs get @:/export/sub/empty a").want(t, exitOK)
+	nfs("nfs put empty nfs://@/export/sub/").want(t, cli.ExitOK, "/export/sub/empty: 0 bytes")
+	nfs("nfs get @:/export/b . --json").want(t, cli.ExitOK, `"errors":0,`, `"bytes":819201,`)
+	nfs("nfs get @:/export/sub/empty a").want(t, cli.ExitOK)
 	if res := nfs("nfs get @:/export/b -"); res != (outcome{stdout: string(nfsData)}) {
 		t.Errorf("to standard output: status %d, %d bytes, %q", res.status, len(res.stdout), res.stderr)
 	}
@@ -83,7 +84,7 @@ func TestNFSGetKeepsLinkAndMode(t *testing.T) {
 	if err := os.Symlink("target", "link"); err != nil {
 		t.Fatal(err)
 	}
-	nfs("nfs get @:/export/f link").want(t, exitOK)
+	nfs("nfs get @:/export/f link").want(t, cli.ExitOK)
 	wantFiles(t, map[string][]byte{"link": nfsData, "target": nfsData})
 	if info, err := os.Stat("target"); err != nil || info.Mode() != 0o600 {
 		t.Errorf("%v, %v", info, err)
@@ -116,11 +117,11 @@ func TestNFSErrorsAreOneLine(t *testing.T) {
 		"nfs put a @:/export/g":              "COMMIT: no space left",
 	} {
 		res := nfs(line)
-		if res.want(t, exitFailed, want); strings.Count(res.stderr, "\n") != 1 || res.stdout != "" {
+		if res.want(t, cli.ExitFailed, want); strings.Count(res.stderr, "\n") != 1 || res.stdout != "" {
 			t.Errorf("%s: %+v", line, res)
 		}
 	}
-	if res := nfs("nfs get @:/export/missing b --json"); res.status != exitFailed || !strings.Contains(res.stdout, `"errors":1,`) {
+	if res := nfs("nfs get @:/export/missing b --json"); res.status != cli.ExitFailed || !strings.Contains(res.stdout, `"errors":1,`) {
 		t.Errorf("%+v", res)
 	}
 	if got, _ := s.File("f"); !bytes.Equal(got, nfsData) {
@@ -158,7 +159,7 @@ func TestNFSGetLeavesNoPartialFile(t *testing.T) {
 		}})
 		s.SetFile("f", nfsData)
 		writeFile(t, "old", []byte("old"))
-		nfs("nfs get @:/export/f old").want(t, exitFailed, want)
+		nfs("nfs get @:/export/f old").want(t, cli.ExitFailed, want)
 		wantFiles(t, map[string][]byte{"old": []byte("old")})
 		interrupt()
 	}
@@ -188,12 +189,12 @@ func TestNFSPutFromAPipe(t *testing.T) {
 		return w
 	}
 	feed([]byte("short"))
-	nfs("nfs put - @:/export/f").want(t, exitOK, "5 bytes")
+	nfs("nfs put - @:/export/f").want(t, cli.ExitOK, "5 bytes")
 	if got, _ := s.File("f"); string(got) != "short" {
 		t.Errorf("the server has %q", got)
 	}
 	defer feed(nfsData[:nfstest.BlockSize]).Close() // and then the writer stalls
-	nfs("nfs put - @:/export/f").want(t, exitFailed, "interrupted; the file on the server is incomplete")
+	nfs("nfs put - @:/export/f").want(t, cli.ExitFailed, "interrupted; the file on the server is incomplete")
 }
 
 func TestNFSPathOnAServerThatMountsAnything(t *testing.T) {
@@ -201,10 +202,10 @@ func TestNFSPathOnAServerThatMountsAnything(t *testing.T) {
 	s.SetFile("f", []byte("top"))
 	s.SetFile("sub/f", []byte("old"))
 	writeFile(t, "new", []byte("new"))
-	nfs("nfs put new @:/sub/f").want(t, exitOK)
-	nfs("nfs put new @:/no/such/f").want(t, exitFailed, "directory no/such: no such file")
-	nfs("nfs get @:/f top").want(t, exitOK)
-	nfs("nfs get @:/sub/f .").want(t, exitOK)
+	nfs("nfs put new @:/sub/f").want(t, cli.ExitOK)
+	nfs("nfs put new @:/no/such/f").want(t, cli.ExitFailed, "directory no/such: no such file")
+	nfs("nfs get @:/f top").want(t, cli.ExitOK)
+	nfs("nfs get @:/sub/f .").want(t, cli.ExitOK)
 	wantFiles(t, map[string][]byte{"new": []byte("new"), "top": []byte("top"), "f": []byte("new")})
 }
 
@@ -227,8 +228,8 @@ func TestNFSVersionsAndOddServers(t *testing.T) {
 			s, nfs := startNFS(t.Context(), t, tc.faults)
 			s.SetFile("sub/other", nil)
 			writeFile(t, "a", nfsData)
-			nfs("nfs put a @:/export/sub/f "+tc.flags).want(t, exitOK)
-			nfs("nfs get @:/export/sub/f b "+tc.flags).want(t, exitOK)
+			nfs("nfs put a @:/export/sub/f "+tc.flags).want(t, cli.ExitOK)
+			nfs("nfs get @:/export/sub/f b "+tc.flags).want(t, cli.ExitOK)
 			wantFiles(t, map[string][]byte{"a": nfsData, "b": nfsData})
 			if v4 := s.Calls("SEQUENCE") > 0; v4 != tc.v4 || s.Mounts() != 0 {
 				t.Errorf("version 4.1 was used: %v; %d mounts are left", v4, s.Mounts())
@@ -242,8 +243,8 @@ func TestNFSOverTCP(t *testing.T) {
 	writeFile(t, "a", nfsData)
 	port := fmt.Sprint(s.MountPort)
 	remote := fmt.Sprintf("%v:%s:/export/f", s.Addr.Addr(), port)
-	rpcping(t, "nfs", "put", "a", remote, "--tcp", "--mount-port", port).want(t, exitOK, "over TCP")
-	rpcping(t, "nfs", "get", remote, "b", "--tcp", "--vers", "4.1", "--json").want(t, exitOK, `"provider":"tcp"`)
+	rpcping(t, "nfs", "put", "a", remote, "--tcp", "--mount-port", port).want(t, cli.ExitOK, "over TCP")
+	rpcping(t, "nfs", "get", remote, "b", "--tcp", "--vers", "4.1", "--json").want(t, cli.ExitOK, `"provider":"tcp"`)
 	wantFiles(t, map[string][]byte{"a": nfsData, "b": nfsData})
 }
 
@@ -258,7 +259,7 @@ func TestNFSGetNoticesAChange(t *testing.T) {
 		}})
 		s.SetFile("f", nfsData)
 		res := nfs("nfs get @:/export/f f")
-		if res.want(t, exitFailed, "changed on the server"); strings.Contains(res.stderr, "--ignore-mtime") != (size == len(nfsData)) {
+		if res.want(t, cli.ExitFailed, "changed on the server"); strings.Contains(res.stderr, "--ignore-mtime") != (size == len(nfsData)) {
 			t.Errorf("replaced by %d bytes: %s", size, res.stderr)
 		}
 		wantFiles(t, nil)
@@ -274,7 +275,7 @@ func TestNFSPutCountsWhatItWritesAgain(t *testing.T) {
 		return 0
 	}})
 	writeFile(t, "a", nfsData)
-	nfs("nfs put a @:/export/f --json").want(t, exitOK, `"bytes":819201,"bytes_rewritten":819201`)
+	nfs("nfs put a @:/export/f --json").want(t, cli.ExitOK, `"bytes":819201,"bytes_rewritten":819201`)
 	if got, _ := s.File("f"); !bytes.Equal(got, nfsData) {
 		t.Errorf("%d bytes were committed", len(got))
 	}

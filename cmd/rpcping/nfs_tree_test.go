@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 )
 
@@ -51,23 +52,23 @@ func TestNFSTree(t *testing.T) {
 			}
 			want := describeTree(t, "src")
 
-			nfs("put -r src @:/export/new").want(t, exitOK, "4 files, 1380000 bytes")
-			nfs("put -r src/ @:/export").want(t, exitOK, "/export/src: 4 files")
-			nfs("put -r src/. @:/export/new").want(t, exitOK) // over what is there
-			nfs("get -r @:/export/new copy --json").want(t, exitOK, `"files":4`)
-			nfs("get -r @:/export/new/. copy").want(t, exitOK)
+			nfs("put -r src @:/export/new").want(t, cli.ExitOK, "4 files, 1380000 bytes")
+			nfs("put -r src/ @:/export").want(t, cli.ExitOK, "/export/src: 4 files")
+			nfs("put -r src/. @:/export/new").want(t, cli.ExitOK) // over what is there
+			nfs("get -r @:/export/new copy --json").want(t, cli.ExitOK, `"files":4`)
+			nfs("get -r @:/export/new/. copy").want(t, cli.ExitOK)
 			nfstest.Must(t, os.Mkdir("into", 0o700))
-			nfs("get -r @:/export/src/ into").want(t, exitOK)
+			nfs("get -r @:/export/src/ into").want(t, cli.ExitOK)
 			for _, dir := range []string{"copy", "into/src"} {
 				if got := describeTree(t, dir); !maps.Equal(got, want) {
 					t.Errorf("%s has\n%q\nwant\n%q", dir, got, want)
 				}
 			}
 
-			nfs("put -r src/large @:/export/one").want(t, exitOK, "1 file")
-			nfs("get -r @:/export/one into").want(t, exitOK, "into/one: 1 file")
+			nfs("put -r src/large @:/export/one").want(t, cli.ExitOK, "1 file")
+			nfs("get -r @:/export/one into").want(t, cli.ExitOK, "into/one: 1 file")
 			nfstest.Must(t, syscall.Mkfifo("src/+pipe", 0o600))
-			nfs("put -r src @:/export/piped").want(t, exitFailed, "+pipe is not a directory", "lacks 1 special file")
+			nfs("put -r src @:/export/piped").want(t, cli.ExitFailed, "+pipe is not a directory", "lacks 1 special file")
 			if _, ok := s.File("piped/large"); !ok {
 				t.Error("a pipe stopped the copy")
 			}
@@ -82,11 +83,11 @@ func TestNFSTreeStaysInItsDestination(t *testing.T) {
 	s.SetLink("first/f", "../outside/f")
 	s.SetFile("second/d/f", []byte("data"))
 	s.SetFile("third/f", []byte("data"))
-	nfs("nfs get -r @:/export/first copy").want(t, exitOK)
-	nfs("nfs get -r @:/export/second/. copy").want(t, exitFailed, "cannot write copy/d")
-	nfs("nfs get -r @:/export/third/. copy").want(t, exitOK)
+	nfs("nfs get -r @:/export/first copy").want(t, cli.ExitOK)
+	nfs("nfs get -r @:/export/second/. copy").want(t, cli.ExitFailed, "cannot write copy/d")
+	nfs("nfs get -r @:/export/third/. copy").want(t, cli.ExitOK)
 	s.SetEntry("../outside/f")
-	nfs("nfs get -r @:/export all").want(t, exitFailed, `the server lists "../outside/f"`)
+	nfs("nfs get -r @:/export all").want(t, cli.ExitFailed, `the server lists "../outside/f"`)
 	if got := describeTree(t, "outside"); len(got) != 1 {
 		t.Errorf("outside the destination there is %q", got)
 	}
@@ -107,5 +108,5 @@ func TestNFSList(t *testing.T) {
 	if res := nfs("nfs ls -l @:/export/d"); !long.MatchString(res.stdout) {
 		t.Errorf("%+v", res)
 	}
-	nfs("nfs ls -l @:/export/d/b --json").want(t, exitOK, `"entries":[{"name":"b","mode":"-rw-r-----","links":1,"owner":"1000","group":"100","size":5,`)
+	nfs("nfs ls -l @:/export/d/b --json").want(t, cli.ExitOK, `"entries":[{"name":"b","mode":"-rw-r-----","links":1,"owner":"1000","group":"100","size":5,`)
 }

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
@@ -33,7 +34,7 @@ reply from ADDR: seq=2 time=MS ms
 2 calls, 2 succeeded, 0% failed, time \d+ms
 rtt min/avg/max/mdev = MS/MS/MS/MS ms
 $`)
-	if res.want(t, exitOK); !regexp.MustCompile(form).MatchString(res.stdout) {
+	if res.want(t, cli.ExitOK); !regexp.MustCompile(form).MatchString(res.stdout) {
 		t.Errorf("got\n%s", res.stdout)
 	}
 }
@@ -42,9 +43,9 @@ func TestPingJSONAndTrace(t *testing.T) {
 	addr, _ := startServe(t, "--provider", "iwarp")
 	trace := filepath.Join(t.TempDir(), "trace.json")
 	res := rpcping(t, addr, "-c", "20", "-i", "0", "--provider", "iwarp", "--json", "--trace", trace)
-	res.want(t, exitOK, `"provider":"iwarp"`, `"calls":20,`, `"errors":0,`, `"seconds":`, `"calls_per_s":`, `"bytes_per_s":0,`, `"allocs_per_call":`,
+	res.want(t, cli.ExitOK, `"provider":"iwarp"`, `"calls":20,`, `"errors":0,`, `"seconds":`, `"calls_per_s":`, `"bytes_per_s":0,`, `"allocs_per_call":`,
 		`"latency_us":{"min":`, `"p50":`, `"p99":`, `"max":`, `"stats":{"reg_mr":0,"local_inv":0,"remote_inv":0,"completions":`, `"reconnects":0`)
-	var r report
+	var r cli.Report
 	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil {
 		t.Fatal(err)
 	}
@@ -59,16 +60,16 @@ func TestPingJSONAndTrace(t *testing.T) {
 func TestPingRefused(t *testing.T) {
 	addr := nfstest.Start(t, iwarp.New(nil), loopback.Addr(), nfstest.Faults{Only: 3}).Addr.String()
 	res := rpcping(t, addr, "-c", "2", "-i", "0", "--provider", "iwarp", "--vers", "4")
-	if res.want(t, exitFailed, "seq=2: the server has only version 3"); !strings.Contains(res.stdout, "2 calls, 0 succeeded, 100% failed") {
+	if res.want(t, cli.ExitFailed, "seq=2: the server has only version 3"); !strings.Contains(res.stdout, "2 calls, 0 succeeded, 100% failed") {
 		t.Errorf("got\n%s", res.stdout)
 	}
-	rpcping(t, addr, "-c", "1", "--provider", "iwarp", "--prog", "mount").want(t, exitFailed, "PROG_UNAVAIL")
+	rpcping(t, addr, "-c", "1", "--provider", "iwarp", "--prog", "mount").want(t, cli.ExitFailed, "PROG_UNAVAIL")
 }
 
 func TestPingClosedPort(t *testing.T) {
 	addr := closedAddr(t)
 	res := rpcping(t, addr, "--provider", "iwarp", "--json")
-	if res.want(t, exitFailed, "refused"); strings.Count(res.stderr, addr) != 1 || strings.Count(res.stderr, "\n") != 1 || res.stdout != "" {
+	if res.want(t, cli.ExitFailed, "refused"); strings.Count(res.stderr, addr) != 1 || strings.Count(res.stderr, "\n") != 1 || res.stdout != "" {
 		t.Errorf("%+v", res)
 	}
 }
@@ -82,7 +83,7 @@ func TestPingReconnects(t *testing.T) {
 			<-ctx.Done()
 		}
 	})
-	rpcping(t, addr, "-c", "3", "-i", "0", "--provider", "iwarp").want(t, exitOK, "3 succeeded", "1 reconnect,")
+	rpcping(t, addr, "-c", "3", "-i", "0", "--provider", "iwarp").want(t, cli.ExitOK, "3 succeeded", "1 reconnect,")
 }
 
 func TestPingInterrupted(t *testing.T) {
@@ -97,11 +98,11 @@ func TestPingInterrupted(t *testing.T) {
 		})
 		res := rpcpingContext(ctx, addr, "-i", "0", "--provider", "iwarp")
 		// On a stalled machine the last call counts as failed.
-		if !strings.Contains(res.stdout, string('0'+answers)+" succeeded") || (res.status == exitOK) != strings.Contains(res.stdout, " 0% failed") {
+		if !strings.Contains(res.stdout, string('0'+answers)+" succeeded") || (res.status == cli.ExitOK) != strings.Contains(res.stdout, " 0% failed") {
 			t.Errorf("after %d replies: %+v", answers, res)
 		}
 		if answers == 0 {
-			res.want(t, exitFailed, "with no reply")
+			res.want(t, cli.ExitFailed, "with no reply")
 		}
 	}
 }
@@ -109,7 +110,7 @@ func TestPingInterrupted(t *testing.T) {
 func TestPortInUse(t *testing.T) {
 	addr, _ := startServe(t, "--provider", "iwarp")
 	res := rpcping(t, "serve", "--listen", addr, "--provider", "iwarp")
-	if res.want(t, exitFailed, "cannot listen on "+addr); strings.Count(res.stderr, addr) != 1 {
+	if res.want(t, cli.ExitFailed, "cannot listen on "+addr); strings.Count(res.stderr, addr) != 1 {
 		t.Error(res.stderr)
 	}
 }

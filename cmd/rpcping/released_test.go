@@ -3,9 +3,11 @@ package main
 import (
 	"encoding/json"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 )
 
@@ -26,17 +28,12 @@ func released(t *testing.T, name string) (rows [][]string) {
 
 func TestReleasedFlags(t *testing.T) {
 	for _, row := range released(t, "released-flags.txt") {
-		command, name := row[0], row[1]
-		spellings := [][]string{{"--" + name}, {"-" + name + "=true"}}
-		if len(row) > 2 {
-			spellings = [][]string{{"--" + name, row[2]}, {"-" + name, row[2]}, {"-" + name + "=" + row[2]}}
+		command, flag := row[0], "--"+row[1]
+		if len(row[1]) == 1 {
+			flag = flag[1:]
 		}
-		for _, flag := range spellings {
-			got, err := parseLine(append(append([]string{command}, flag...), "operand")...)
-			if err != nil || !strings.Contains(got, "=") || !strings.HasSuffix(got, " [operand]") {
-				t.Errorf("%s %s: %q, %v", command, flag, got, err)
-			}
-		}
+		// A flag that is unknown or refuses its value fails before --help is obeyed.
+		rpcping(t, slices.Concat([]string{command, flag}, row[2:], []string{"--help"})...).want(t, cli.ExitOK, "Usage:")
 	}
 }
 

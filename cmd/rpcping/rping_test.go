@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 )
 
 // rpingPair runs a server and a client over iWARP, both with the shared flags.
@@ -52,7 +54,7 @@ func TestRpingPrintsEachRound(t *testing.T) {
 func TestRpingJSONAndTrace(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "trace.json")
 	client, _ := rpingPair(t, []string{"-c", "5", "--server-inv"}, "--json", "--trace", file)
-	var got report
+	var got cli.Report
 	if err := json.Unmarshal([]byte(client.stdout), &got); err != nil {
 		t.Fatalf("%v: %+v", err, client)
 	}

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 )
 
@@ -63,12 +64,12 @@ func TestServeLeavesAWholeTrace(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "server.json")
 	addr, stop := startServe(t, "--provider", "iwarp", "--trace", path, "--pool")
 	benchJSON(t, addr, "--op", "echo", "--size", "20k", "-c", "40", "--depth", "4")
-	if res := rpcping(t, addr, "--provider", "iwarp", "-c", "1", "--prog", "12345"); res.status != exitOK {
+	if res := rpcping(t, addr, "--provider", "iwarp", "-c", "1", "--prog", "12345"); res.status != cli.ExitOK {
 		t.Errorf("NULL of another program: %+v", res)
 	}
 	res := stop()
 	m := regexp.MustCompile(`^served 41 calls, 0 failed, .* (\d+) completions\n$`).FindStringSubmatch(res.stdout)
-	if res.status != exitOK || res.stderr != "" || m == nil {
+	if res.status != cli.ExitOK || res.stderr != "" || m == nil {
 		t.Fatalf("%+v", res)
 	}
 	if spans := completionSpans(t, path); strconv.FormatUint(spans, 10) != m[1] {
@@ -80,14 +81,14 @@ func TestServeLimits(t *testing.T) {
 	addr, _ := startServe(t, "--provider", "iwarp", "--max-message", "64k")
 	for op, want := range map[string]string{"write": "ERR_CHUNK", "read": "over its limit"} {
 		res := rpcping(t, "bench", addr, "--provider", "iwarp", "--op", op, "--size", "65k", "-c", "2")
-		if res.status != exitFailed || !strings.Contains(res.stderr, "2 of 2 calls failed") || !strings.Contains(res.stderr, want) {
+		if res.status != cli.ExitFailed || !strings.Contains(res.stderr, "2 of 2 calls failed") || !strings.Contains(res.stderr, want) {
 			t.Errorf("%s: %+v", op, res)
 		}
 	}
-	if res := rpcping(t, "serve", "--listen", addr, "--memory", "1M"); res.status != exitUsage || !strings.Contains(res.stderr, "4 times --max-message") {
+	if res := rpcping(t, "serve", "--listen", addr, "--memory", "1M"); res.status != cli.ExitUsage || !strings.Contains(res.stderr, "4 times --max-message") {
 		t.Errorf("too little memory: %+v", res)
 	}
-	if res := rpcping(t, "serve", "--provider", "iwarp", "--listen", addr); res.status != exitFailed || !strings.Contains(res.stderr, addr) {
+	if res := rpcping(t, "serve", "--provider", "iwarp", "--listen", addr); res.status != cli.ExitFailed || !strings.Contains(res.stderr, addr) {
 		t.Errorf("a port in use: %+v", res)
 	}
 }

@@ -13,16 +13,18 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/tracecmd"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
-func traceJSON(t *testing.T, args ...string) (r traceReport) {
+func traceJSON(t *testing.T, args ...string) (r tracecmd.Report) {
 	t.Helper()
 	res := rpcping(t, append([]string{"trace", "--json"}, args...)...)
-	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil || res.status != exitOK {
+	if err := json.Unmarshal([]byte(res.stdout), &r); err != nil || res.status != cli.ExitOK {
 		t.Fatalf("%+v: %v", res, err)
 	}
 	return r
@@ -60,12 +62,12 @@ func TestSlowTracesOnlyWhatStandsOut(t *testing.T) {
 func TestTraceExportsAndSumsUpCompletionsWithNoCall(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "trace.json")
 	rpingPair(t, []string{"-c", "2"}, "--trace", file)
-	if res := rpcping(t, "trace", file); res.status != exitOK || !strings.Contains(res.stdout, "\nwc_receive ") {
+	if res := rpcping(t, "trace", file); res.status != cli.ExitOK || !strings.Contains(res.stdout, "\nwc_receive ") {
 		t.Errorf("%+v", res)
 	}
 	for format, want := range map[string]string{"otlp": `{"resourceSpans":`, "perfetto": `"traceEvents":`} {
 		res := rpcping(t, "trace", "--export", format, file, linuxTrace)
-		if res.status != exitOK || !strings.Contains(res.stdout, want) || !strings.Contains(res.stdout, "svcrdma") || !strings.HasPrefix(res.stdout, "{") {
+		if res.status != cli.ExitOK || !strings.Contains(res.stdout, want) || !strings.Contains(res.stdout, "svcrdma") || !strings.HasPrefix(res.stdout, "{") {
 			t.Errorf("%s: %+v", format, res)
 		}
 	}

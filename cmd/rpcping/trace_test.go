@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/telemetry"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
@@ -83,7 +84,7 @@ func TestTraceBlamesThePlantedDelay(t *testing.T) {
 			}
 
 			res := rpcping(t, "trace", clientFile, serverFile)
-			if res.status != exitOK || !strings.Contains(res.stdout, tc.calls+" calls seen at both ends\n") ||
+			if res.status != cli.ExitOK || !strings.Contains(res.stdout, tc.calls+" calls seen at both ends\n") ||
 				!strings.Contains(res.stdout, "Most time went to: "+want+".") {
 				t.Errorf("status %d:\n%s%s", res.status, res.stdout, res.stderr)
 			}
@@ -112,7 +113,7 @@ server                        807 µs   23.6 ms  ░░░░░░░░░░�
   wc_read         3    164   1.86 ms   6.57 ms   █████████
   wc_send         3    271   17.4 ms   7.01 ms                        █████████
 `
-	if res.status != exitOK || got != want {
+	if res.status != cli.ExitOK || got != want {
 		t.Errorf("status %d:\n%s%s", res.status, res.stdout, res.stderr)
 	}
 }
@@ -128,7 +129,7 @@ func TestTraceKeepsTextAsText(t *testing.T) {
 		t.Fatal(err)
 	}
 	res := rpcping(t, "trace", path)
-	if res.status != exitOK || strings.ContainsAny(res.stdout, "\x1b\r") || !strings.Contains(res.stdout, "(76 more)") {
+	if res.status != cli.ExitOK || strings.ContainsAny(res.stdout, "\x1b\r") || !strings.Contains(res.stdout, "(76 more)") {
 		t.Errorf("%+v", res)
 	}
 }
@@ -140,12 +141,12 @@ func TestTraceErrors(t *testing.T) {
 		status int
 		want   string
 	}{
-		{nil, exitUsage, "missing FILE"},
-		{[]string{linuxTrace, "--xid", "bc50"}, exitUsage, "such as 0x"},
-		{[]string{linuxTrace, "--xid", "7"}, exitFailed, "no call has the XID 0x00000007"},
-		{[]string{filepath.Join(dir, "none")}, exitFailed, "none: "},
-		{[]string{dir}, exitFailed, dir},
-		{[]string{"main.go"}, exitFailed, "main.go: it has neither spans"},
+		{nil, cli.ExitUsage, "missing FILE"},
+		{[]string{linuxTrace, "--xid", "bc50"}, cli.ExitUsage, "such as 0x"},
+		{[]string{linuxTrace, "--xid", "7"}, cli.ExitFailed, "no call has the XID 0x00000007"},
+		{[]string{filepath.Join(dir, "none")}, cli.ExitFailed, "none: "},
+		{[]string{dir}, cli.ExitFailed, dir},
+		{[]string{"main.go"}, cli.ExitFailed, "main.go: it has neither spans"},
 	} {
 		if res := rpcping(t, append([]string{"trace"}, tc.args...)...); res.status != tc.status || !strings.Contains(res.stderr, tc.want) {
 			t.Errorf("%v: %+v", tc.args, res)

@@ -1,0 +1,103 @@
+package cli
+
+import (
+	"bytes"
+	"math"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/histogram"
+	"github.com/xprtrdma/xprtrdma/verbs/provider"
+)
+
+func checkParser[T comparable](t *testing.T, parse func(string) (T, error), good map[string]T, bad ...string) {
+	t.Helper()
+	for s, want := range good {
+		if got, err := parse(s); err != nil || got != want {
+			t.Errorf("%q: got %v, %v; want %v", s, got, err, want)
+		}
+	}
+	for _, s := range bad {
+		if got, err := parse(s); err == nil {
+			t.Errorf("%q was taken as %v", s, got)
+		}
+	}
+}
+
+func TestParseProgram(t *testing.T) {
+	checkParser(t, ParseProgram, map[string]uint32{
+		"nfs": 100003, "NFS": 100003, "mountd": 100005, "test": 0x20004990, "100003": 100003, "0x20004990": 0x20004990, "0100": 100, "4294967295": 1<<32 - 1,
+	}, "", "nsf", "-1", "4294967296", "0x")
+}
+
+func TestParseAddr(t *testing.T) {
+	checkParser(t, parseAddr, map[string]string{
+		"nfs1": "nfs1:20049", "nfs1.example.:1": "nfs1.example.:1", "192.0.2.2": "192.0.2.2:20049", " 192.0.2.2:02049 ": "192.0.2.2:2049",
+		"::1": "[::1]:20049", "[::1]": "[::1]:20049", "[::1]:7": "[::1]:7", "2001:db8::2:7": "[2001:db8::2:7]:20049", "fe80::1%eth0": "[fe80::1%eth0]:20049",
+		"rdma://nfs1": "nfs1:20049", "NFS://nfs1:7/export": "nfs1:7", "nfs://nfs1:/export": "nfs1:20049", "nfs://[fe80::1%25eth0]/": "[fe80::1%eth0]:20049",
+	}, "", ":7", "nfs1:", "nfs1:0", "nfs1:65536", "nfs1:-1", "nfs1:nfs", "[::1", "[::1]7", "[nfs1]", "::1:20049", "a:b:c", "192.0.2.256", "20049",
+		"nfs1:/export", "tcp://nfs1", "a b", "root@nfs1", "a\nb")
+	checkParser(t, ParseListenAddr, map[string]string{
+		"": ":20049", ":0": ":0", "7": ":7", "0.0.0.0": "0.0.0.0:20049", "::": "[::]:20049", "rdma://:7": ":7",
+	}, "70000", ":x")
+}
+
+func TestParseRemote(t *testing.T) {
+	checkParser(t, func(s string) (string, error) {
+		addr, path, err := ParseRemote(s, RDMAPort)
+		return addr + " " + path, err
+	}, map[string]string{
+		"nfs1:/e/f": "nfs1:20049 /e/f", "nfs1:7:/e/a:/b c%20?": "nfs1:7 /e/a:/b c%20?", "[::1]:/f": "[::1]:20049 /f", "[::1]:7:/f": "[::1]:7 /f", "nfs1://e/f": "nfs1:20049 //e/f",
+		"nfs://nfs1/e/a%20b": "nfs1:20049 /e/a b", "nfs://[::1]:7/e/": "[::1]:7 /e/", "nfs://nfs1:/e/f": "nfs1:20049 /e/f",
+	}, "nfs1", "nfs1:f", "/e/f", ":/e/f", "./a:/b", "nfs://nfs1/f?version=4", "nfs://nfs1/100%", "nfs:///f")
+}
+
+func TestFabricFlags(t *testing.T) {
+	e := new(Env)
+	fs := newFlagSet()
+	e.declareFlags(fs, Listens)
+	if err := fs.Parse(strings.Fields("--traffic-class 104 --mtu 1024 --ack-timeout 1s --segment-size 1k --no-gso")); err != nil {
+		t.Fatal(err)
+	}
+	for _, f := range fs.after {
+		f()
+	}
+	if want := (provider.Config{TrafficClass: 104, MTU: 1024, ACKTimeout: time.Second, SegmentSize: 1024, NoGSO: true}); e.ProviderConfig != want {
+		t.Errorf("got %+v, want %+v", e.ProviderConfig, want)
+	}
+}
+
+func TestHistogram(t *testing.T) {
+	var h histogram.Histogram
+	for _, d := range []time.Duration{7, 7, 7, 30} {
+		h.Add(d * time.Microsecond)
+	}
+	var screen bytes.Buffer
+	e := &Env{Stdout: terminal.New(&screen)}
+	if e.PrintHistogram(&h); screen.Len() > 0 {
+		t.Errorf("in a pipe it printed %q", &screen)
+	}
+	e.Stdout.Live = true
+	e.PrintHistogram(&h)
+	want := "< 10µs 3 75.0% " + strings.Repeat("█", 40) + " < 20µs 0 0.0% < 50µs 1 25.0% " + strings.Repeat("█", 14)
+	if got := strings.Join(strings.Fields(screen.String()), " "); got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestParseSize(t *testing.T) {
+	checkParser(t, units.ParseSize, map[string]int{
+		"0": 0, "65536": 65536, "65,536": 65536, "64k": 65536, "64K": 65536, "64KB": 65536, "64KiB": 65536, "64 KiB": 65536, " 64ki ": 65536,
+		"010": 10, "010k": 10240, "100 B": 100, "1.5M": 3 << 19, ".5k": 512, "1.k": 1024, "1g": 1 << 30, "99999999999999999999T": math.MaxInt,
+	}, "", "k", "1.5", "0.3k", "-1k", "1e3", "0x10", "64kk", "64 K B", "1,5k", "1/2k", "NaN")
+}
+
+func TestParseDuration(t *testing.T) {
+	checkParser(t, units.ParseDuration, map[string]time.Duration{
+		"0": 0, "0.2": 200 * time.Millisecond, ".5": 500 * time.Millisecond, "200ms": 200 * time.Millisecond, "200 ms": 200 * time.Millisecond,
+		"5": 5 * time.Second, "2min": 2 * time.Minute, "1m30s": 90 * time.Second, "10us": 10 * time.Microsecond, "10µs": 10 * time.Microsecond,
+	}, "", "fast", "1e3", "Inf", "1,5", "99999999999999999999")
+}

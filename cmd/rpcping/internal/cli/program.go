@@ -1,0 +1,80 @@
+package cli
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
+)
+
+// The programs that rpcping calls.
+const (
+	NFSProgram   = 100003
+	MountProgram = 100005
+)
+
+// A program is an RPC program that rpcping knows by name.
+type program struct {
+	number  uint32
+	Version uint32   // the default one
+	names   []string // the first is the one printed
+}
+
+var programs = []program{
+	{NFSProgram, 3, []string{"nfs", "nfsprog"}},
+	{100227, 3, []string{"nfsacl", "nfs_acl"}},
+	{MountProgram, 3, []string{"mount", "mountd"}},
+	{100021, 4, []string{"nlm", "nlockmgr"}},
+	{100024, 1, []string{"status", "nsm"}},
+	{100000, 2, []string{"rpcbind", "portmap", "portmapper"}},
+	{testprog.Program, testprog.Version, []string{"test"}},
+}
+
+func FindProgram(number uint32) (program, bool) {
+	for _, p := range programs {
+		if p.number == number {
+			return p, true
+		}
+	}
+	return program{}, false
+}
+
+// ParseProgram takes a name, or a number in decimal or after 0x.
+func ParseProgram(s string) (uint32, error) {
+	s = strings.ToLower(strings.TrimSpace(s))
+	var names []string
+	for _, p := range programs {
+		names = append(names, p.names[0])
+		for _, name := range p.names {
+			if s == name {
+				return p.number, nil
+			}
+		}
+	}
+	digits, base := s, 10
+	if hex, ok := strings.CutPrefix(s, "0x"); ok {
+		digits, base = hex, 16
+	}
+	n, err := strconv.ParseUint(digits, base, 32)
+	if err != nil {
+		return 0, fmt.Errorf("it must be a 32-bit number or one of %s", strings.Join(names, ", "))
+	}
+	return uint32(n), nil
+}
+
+func ProgramName(number uint32) string {
+	if p, ok := FindProgram(number); ok {
+		return p.names[0]
+	}
+	return strconv.FormatUint(uint64(number), 10)
+}
+
+// MethodName names a procedure in spans and metrics, such as "nfs3/READ".
+func MethodName(program, version, procedure uint32) string {
+	if program == testprog.Program {
+		return testprog.MethodName(program, version, procedure)
+	}
+	return nfsbind.MethodName(program, version, procedure)
+}

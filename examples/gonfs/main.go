@@ -3,7 +3,8 @@
 //	gonfs [-provider NAME] [-host IP] [-port N] [-mountport N] [-rpcbind] DIRECTORY
 //
 // It checks no credentials: whoever reaches it can read and write the
-// directory. With -rpcbind, Linux mounts it by
+// directory. Every change is synced before it is acknowledged. With -rpcbind,
+// Linux mounts it by
 //
 //	mount -t nfs -o rdma,nolock HOST:/ /mnt
 //
@@ -55,9 +56,14 @@ func serve(dir, providerName, rdmaAddr, tcpAddr string, announce bool) (err erro
 	ctx, cancel := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer cancel()
 
+	files, err := newDirFS(dir)
+	if err != nil {
+		return err
+	}
+
 	// One server answers on both transports, so that they agree on file
 	// handles and on the write verifier.
-	fs := helpers.NewNullAuthHandler(newDirFS(dir))
+	fs := helpers.NewNullAuthHandler(files)
 	server := &nfs.Server{Handler: helpers.NewCachingHandler(fs, 1<<16)}
 	_, _ = rand.Read(server.ID[:]) // It never fails.
 

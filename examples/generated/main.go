@@ -151,7 +151,7 @@ func callBoth(ctx context.Context, p verbs.Provider, rdmaAddr, tcpAddr string) e
 	return nil
 }
 
-func putAndGet(ctx context.Context, transport oncrpc.RoundTripper) error {
+func putAndGet(ctx context.Context, transport xprt.RoundTripper) error {
 	client := oncrpc.NewClient(transport, program, version, nil)
 	object := Object{Key: "noise", Data: make([]byte, 1<<20)}
 	_, _ = rand.Read(object.Data) // it never fails

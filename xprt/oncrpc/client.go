@@ -6,21 +6,15 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
-// A RoundTripper carries encoded calls. [xprt.Client] is one, and so are
-// [xprt.TCPClient] and, for the backchannel, [xprt.ServerConn]. If it has a
-// method NextXID() uint32, XIDs come from there.
-type RoundTripper interface {
-	RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error)
-}
+// RoundTripper is [xprt.RoundTripper].
+type RoundTripper = xprt.RoundTripper
 
 // Config holds a client's settings. A zero field means its default.
 type Config struct {
@@ -51,8 +45,7 @@ const (
 // A Client calls one version of one program. It is safe for concurrent use,
 // and holds nothing that needs closing.
 type Client struct {
-	transport RoundTripper
-	nextXID   func() uint32
+	transport xprt.RoundTripper
 	header    []byte // of a call, but for its XID and procedure
 	maxResult int
 	timeout   time.Duration
@@ -84,27 +77,16 @@ type Call struct {
 	AtMostOnce bool
 }
 
-// lastXID serves the transports that have no XIDs of their own.
-var lastXID = func() *atomic.Uint32 {
-	var xid atomic.Uint32
-	xid.Store(rand.Uint32())
-	return &xid
-}()
-
 // NewClient returns a client that calls over t. cfg may be nil. A bad setting
 // is reported by each call.
-func NewClient(t RoundTripper, program, version uint32, cfg *Config) *Client {
+func NewClient(t xprt.RoundTripper, program, version uint32, cfg *Config) *Client {
 	if cfg == nil {
 		cfg = new(Config)
 	}
 	c := &Client{
 		transport: t,
-		nextXID:   func() uint32 { return lastXID.Add(1) },
 		maxResult: cmp.Or(cfg.MaxResult, defaultMaxResult),
 		timeout:   cfg.Timeout,
-	}
-	if source, ok := t.(interface{ NextXID() uint32 }); ok {
-		c.nextXID = source.NextXID
 	}
 	header := rpcmsg.Call{Method: rpcmsg.Method{Program: program, Version: version}}
 	if cfg.Cred != nil {
@@ -187,7 +169,7 @@ func (c *Client) encode(x *exchange, call *Call, result target) error {
 		raw.Deadline = time.Now().Add(c.timeout)
 	}
 	x.encoder.msg, x.encoder.payloads = append(raw.Msg, c.header...), raw.Payloads
-	binary.BigEndian.PutUint32(x.encoder.msg, c.nextXID())
+	binary.BigEndian.PutUint32(x.encoder.msg, c.transport.NextXID())
 	binary.BigEndian.PutUint32(x.encoder.msg[procedureOffset:], call.Procedure)
 	err := x.encoder.whole(call.Args)
 	raw.Msg, raw.Payloads = x.encoder.msg, x.encoder.payloads

@@ -51,6 +51,8 @@ func connect(t *testing.T, mux *Mux, cfg *xprt.Config) *xprt.Client {
 // A canned is a transport that gives one reply, from its type on, to any call.
 type canned []byte
 
+func (canned) NextXID() uint32 { return 1 }
+
 func (c canned) RoundTrip(_ context.Context, call *xprt.Call) (*xprt.Reply, error) {
 	return &xprt.Reply{Msg: slices.Concat(call.Msg[:4], c)}, nil
 }

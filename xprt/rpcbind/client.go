@@ -21,6 +21,9 @@ import (
 // who the caller is, and by default refuses them on any other transport.
 const localSocket = "/var/run/rpcbind.sock"
 
+// timeout bounds one method of a Client.
+const timeout = 30 * time.Second
+
 // A Client talks to one host's rpcbind. Each method makes a connection of its
 // own, and gives up after 30 s. The zero Client talks to this host's.
 type Client struct {
@@ -36,7 +39,7 @@ type Client struct {
 // A session is one connection to rpcbind.
 type session struct {
 	ctx  context.Context
-	conn *xprt.TCPClient
+	conn xprt.RoundTripper
 	peer netip.Addr
 }
 
@@ -66,12 +69,12 @@ func (c *Client) with(ctx context.Context, changes bool, f func(*session) error)
 		}
 		return conn, err
 	}
-	var err error
-	s.conn, err = xprt.DialTCP(ctx, dial, addr, &xprt.Config{Reconnects: xprt.ReconnectNever, MaxMessage: 1 << 20})
+	conn, err := xprt.DialTCP(ctx, dial, addr, &xprt.Config{Reconnects: xprt.ReconnectNever, MaxMessage: 1 << 20})
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrUnreachable, err)
 	}
-	defer s.conn.Close()
+	defer conn.Close()
+	s.conn = conn
 	if err := f(s); err != nil {
 		return fmt.Errorf("rpcbind at %s: %w", addr, err)
 	}
@@ -79,7 +82,7 @@ func (c *Client) with(ctx context.Context, changes bool, f func(*session) error)
 }
 
 func (s *session) call(version, procedure uint32, args, result any) error {
-	return oncrpc.NewClient(s.conn, program, version, nil).Call(s.ctx, procedure, args, result)
+	return oncrpc.NewClient(s.conn, program, version, nil).Call(s.ctx, procedure, &message{args}, &message{result})
 }
 
 // Lookup returns the port of a program on a network, "rdma" or "tcp", in the
@@ -152,7 +155,7 @@ func (c *Client) List(ctx context.Context) (mappings []Mapping, err error) {
 
 func (s *session) dump() ([]Mapping, error) {
 	var all list[rpcb]
-	err := s.call(3, procDump, nil, &all)
+	err := s.call(3, procDump, struct{}{}, &all)
 	var mappings []Mapping
 	for e := all.First; e != nil; e = e.Next {
 		if addr, err := parseUniversal(e.Value.Addr); err == nil {

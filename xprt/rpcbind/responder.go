@@ -2,7 +2,6 @@ package rpcbind
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -10,14 +9,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
 const (
-	maxConns = 256
-	maxCall  = 4096 // a call has two credentials and three short strings
+	maxConns   = 256
+	maxMessage = 256 << 10 // a DUMP of about 4,000 mappings
 )
 
 // A Responder answers look-ups, in versions 2, 3 and 4 of the protocol, for a
@@ -46,123 +45,123 @@ func (r *Responder) Set(mappings []Mapping) error {
 // Serve answers the connections of l, and may serve several listeners at once.
 // To keep some hosts out, give it a listener that does not return theirs.
 //
-// It returns nil when ctx ends, once it has closed l and the connections. It
-// keeps 256 connections, closes the oldest to make room for another, and closes
-// one that makes no call for 30 s.
+// It returns nil when ctx ends, once it has closed l and the connections. A
+// connection is closed when 256 later ones have come, so silent ones lock
+// nobody out.
 func (r *Responder) Serve(ctx context.Context, l net.Listener) error {
-	defer l.Close()
-	mux := r.mux(Mappings("tcp", addrPort(l.Addr()), program, 4, 3, 2))
-	var (
-		running sync.WaitGroup
-		mu      sync.Mutex
-		conns   []net.Conn // oldest first
-	)
-	defer running.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	context.AfterFunc(ctx, func() { _ = l.Close() })
-	for {
-		conn, err := l.Accept()
-		var passing interface{ Temporary() bool }
-		switch {
-		case err == nil:
-		case ctx.Err() != nil:
-			return nil
-		case errors.As(err, &passing) && passing.Temporary(): // out of descriptors, for one
-			time.Sleep(50 * time.Millisecond)
-			continue
-		default:
-			return fmt.Errorf("rpcbind: accepting a connection: %w", err)
-		}
-		mu.Lock()
-		if len(conns) == maxConns {
-			_ = conns[0].Close()
-			conns = slices.Delete(conns, 0, 1)
-		}
-		conns = append(conns, conn)
-		mu.Unlock()
-		running.Go(func() {
-			serveConn(ctx, conn, mux)
-			mu.Lock()
-			defer mu.Unlock()
-			conns = slices.DeleteFunc(conns, func(other net.Conn) bool { return other == conn })
-		})
+	recent := &recentListener{Listener: l}
+	server := &stream.Server{
+		Handler:      r.mux(Mappings("tcp", addrPort(l.Addr()), program, 4, 3, 2), recent.localAddr),
+		MaxCalls:     1,
+		MaxMessage:   maxMessage,
+		MemoryBudget: 16 * maxMessage,
 	}
+	defer server.Close()
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(recent); ctx.Err() == nil {
+		return fmt.Errorf("rpcbind: %w", err)
+	}
+	return nil
 }
 
-// localKey is the context key of the address that a client connected to. A
-// mapping for all addresses is reported with that one.
-type localKey struct{}
-
-func serveConn(ctx context.Context, conn net.Conn, mux *oncrpc.Mux) {
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	ctx = context.WithValue(ctx, localKey{}, addrPort(conn.LocalAddr()).Addr())
-	records := record.NewReader(conn, maxCall)
-	for conn.SetDeadline(time.Now().Add(timeout)) == nil {
-		call, err := records.Next()
-		if err != nil {
-			return
-		}
-		var resp xprt.Response
-		mux.ServeRPC(ctx, &xprt.Request{Msg: call.B}, &resp)
-		call.Release()
-		if record.Write(conn, resp.Msg) != nil {
-			return
-		}
-	}
+// A recentListener lets only its latest maxConns connections stay open.
+type recentListener struct {
+	net.Listener
+	mu    sync.Mutex
+	conns []net.Conn // newest first
 }
 
-// A table is what a responder knows at one moment.
-type table []Mapping
+func (l *recentListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.conns = slices.Insert(l.conns, 0, conn)
+	if len(l.conns) > maxConns {
+		_ = l.conns[maxConns].Close() // It has usually ended long ago.
+		l.conns = slices.Delete(l.conns, maxConns, maxConns+1)
+	}
+	return conn, nil
+}
+
+// localAddr returns the address that a call's client connected to.
+func (l *recentListener) localAddr(req *xprt.Request) netip.Addr {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, conn := range l.conns {
+		if addrPort(conn.RemoteAddr()) == req.RemoteAddr {
+			return addrPort(conn.LocalAddr()).Addr()
+		}
+	}
+	return addrPort(l.Addr()).Addr()
+}
+
+// A table is what a responder tells one client at one moment.
+type table struct {
+	mappings []Mapping
+
+	// local is the address that the client connected to. A mapping for all
+	// addresses is reported with that one.
+	local netip.Addr
+}
 
 // mux returns the handler for a listener, whose own mappings come first.
-func (r *Responder) mux(own []Mapping) *oncrpc.Mux {
-	current := func() table {
+func (r *Responder) mux(own []Mapping, localAddr func(*xprt.Request) netip.Addr) *oncrpc.Mux {
+	s := service{new(oncrpc.Mux), func(req *xprt.Request) table {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		return slices.Concat(own, r.mappings)
-	}
-	mux := new(oncrpc.Mux)
-	handle(mux, 2, procSet, refuse[pmap])
-	handle(mux, 2, procUnset, refuse[pmap])
-	handle(mux, 2, procGetAddr, func(local netip.Addr, args *pmap) uint32 { return current().getPort(local, args) })
-	handle(mux, 2, procDump, func(netip.Addr, *struct{}) list[pmap] { return current().dumpPorts() })
+		return table{slices.Concat(own, r.mappings), localAddr(req)}
+	}}
+	handle(s, 2, procSet, refuse[pmap])
+	handle(s, 2, procUnset, refuse[pmap])
+	handle(s, 2, procGetAddr, table.getPort)
+	handle(s, 2, procDump, table.dumpPorts)
 	for _, version := range []uint32{3, 4} {
-		handle(mux, version, procSet, refuse[rpcb])
-		handle(mux, version, procUnset, refuse[rpcb])
-		handle(mux, version, procGetAddr, func(local netip.Addr, args *rpcb) string { return current().getAddr(local, args, false) })
-		handle(mux, version, procDump, func(netip.Addr, *struct{}) list[rpcb] { return current().dump() })
-		handle(mux, version, procGetTime, func(netip.Addr, *struct{}) uint32 { return uint32(time.Now().Unix()) })
+		handle(s, version, procSet, refuse[rpcb])
+		handle(s, version, procUnset, refuse[rpcb])
+		handle(s, version, procGetAddr, func(t table, args rpcb) string { return t.getAddr(args, false) })
+		handle(s, version, procDump, table.dump)
+		handle(s, version, procGetTime, func(table, struct{}) uint32 { return uint32(time.Now().Unix()) })
 	}
-	handle(mux, 4, procGetVersAddr, func(local netip.Addr, args *rpcb) string { return current().getAddr(local, args, true) })
-	return mux
+	handle(s, 4, procGetVersAddr, func(t table, args rpcb) string { return t.getAddr(args, true) })
+	handle(s, 4, procGetAddrList, table.getAddrList)
+	return s.mux
 }
 
-func handle[Args, Result any](mux *oncrpc.Mux, version, procedure uint32, f func(local netip.Addr, args *Args) Result) {
-	oncrpc.Handle(mux, oncrpc.Procedure{Program: program, Version: version, Number: procedure},
-		func(ctx context.Context, _ *oncrpc.Request, args *Args, result *Result) error {
-			*result = f(ctx.Value(localKey{}).(netip.Addr), args)
-			return nil
-		})
+// A service is a mux whose procedures answer from a table.
+type service struct {
+	mux      *oncrpc.Mux
+	tableFor func(*xprt.Request) table
 }
 
-func refuse[Args any](netip.Addr, *Args) bool { return false }
+func handle[Args, Result any](s service, version, procedure uint32, answer func(table, Args) Result) {
+	s.mux.HandleRaw(oncrpc.Procedure{Program: program, Version: version, Number: procedure}, func(_ context.Context, req *oncrpc.Request) error {
+		var args Args
+		if err := req.Decode(&message{&args}); err != nil {
+			return err
+		}
+		return req.Encode(&message{answer(s.tableFor(req.Raw), args)})
+	})
+}
 
-// find returns the address for a client that connected to local, or the zero
-// AddrPort. Unless exact is set, another version of the program will do, so that
-// the client learns from the program itself which versions there are.
-func (t table) find(local netip.Addr, want Mapping, exact bool) (best netip.AddrPort) {
+func refuse[Args any](table, Args) bool { return false }
+
+// find returns the address to give the client, or the zero AddrPort. Unless
+// exact is set, another version of the program will do, so that the client
+// learns from the program itself which versions there are.
+func (t table) find(want Mapping, exact bool) (best netip.AddrPort) {
 	bestRank := 0
-	for _, m := range t {
+	for _, m := range t.mappings {
 		if m.Program != want.Program || m.NetID != want.NetID || exact && m.Version != want.Version {
 			continue
 		}
 		addr, rank := m.Addr, 1
-		if addr.Addr().IsUnspecified() && addr.Addr().BitLen() == local.BitLen() {
-			addr = netip.AddrPortFrom(local, addr.Port())
+		if addr.Addr().IsUnspecified() && addr.Addr().BitLen() == t.local.BitLen() {
+			addr = netip.AddrPortFrom(t.local, addr.Port())
 		}
-		if addr.Addr().WithZone("") == local.WithZone("") {
+		if addr.Addr().WithZone("") == t.local.WithZone("") {
 			rank++
 		}
 		if m.Version == want.Version {
@@ -175,37 +174,53 @@ func (t table) find(local netip.Addr, want Mapping, exact bool) (best netip.Addr
 	return best
 }
 
-func (t table) getPort(local netip.Addr, args *pmap) uint32 {
+func (t table) getPort(args pmap) uint32 {
 	if args.Protocol != protoTCP {
 		return 0
 	}
-	return uint32(t.find(local, Mapping{Program: args.Program, Version: args.Version, NetID: netID("tcp", local)}, false).Port())
+	return uint32(t.find(Mapping{Program: args.Program, Version: args.Version, NetID: netID("tcp", t.local)}, false).Port())
 }
 
 // getAddr heeds the netid that the call names. RFC 1833, section 2.2.1, takes
 // that of the call's transport instead, but would then send a client that asks
 // for RDMA or UDP to a TCP port.
-func (t table) getAddr(local netip.Addr, args *rpcb, exact bool) string {
+func (t table) getAddr(args rpcb, exact bool) string {
 	want := Mapping{Program: args.Program, Version: args.Version, NetID: args.NetID}
 	if want.NetID == "" {
-		want.NetID = netID("tcp", local)
+		want.NetID = netID("tcp", t.local)
 	}
-	if addr := t.find(local, want, exact); addr.IsValid() {
+	if addr := t.find(want, exact); addr.IsValid() {
 		return universal(addr)
 	}
 	return ""
 }
 
-func (t table) dump() (all list[rpcb]) {
-	for _, m := range slices.Backward(t) {
+// getAddrList gives one version's address on each transport of the family that
+// the client came by, as Linux's rpcbind does.
+func (t table) getAddrList(args rpcb) (all list[rpcbEntry]) {
+	family := "inet"
+	if t.local.Is6() {
+		family = "inet6"
+	}
+	for _, network := range []string{"rdma", "tcp"} {
+		want := Mapping{Program: args.Program, Version: args.Version, NetID: netID(network, t.local)}
+		if addr := t.find(want, true); addr.IsValid() {
+			all.pushFront(rpcbEntry{universal(addr), want.NetID, orderedConnections, family, network})
+		}
+	}
+	return all
+}
+
+func (t table) dump(struct{}) (all list[rpcb]) {
+	for _, m := range slices.Backward(t.mappings) {
 		all.pushFront(rpcb{m.Program, m.Version, m.NetID, universal(m.Addr), "unknown"})
 	}
 	return all
 }
 
 // dumpPorts lists what version 2 can express, which is TCP on IPv4.
-func (t table) dumpPorts() (all list[pmap]) {
-	for _, m := range slices.Backward(t) {
+func (t table) dumpPorts(struct{}) (all list[pmap]) {
+	for _, m := range slices.Backward(t.mappings) {
 		if m.NetID == "tcp" {
 			all.pushFront(pmap{m.Program, m.Version, protoTCP, uint32(m.Addr.Port())})
 		}

@@ -13,10 +13,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
-	"time"
 )
 
 // Errors to test for with [errors.Is].
@@ -116,64 +113,6 @@ func announce(ctx context.Context, host *Client, listen string, mappings []Mappi
 		cancel()
 		return <-ended
 	}), nil
-}
-
-const (
-	program = 100000
-	port    = "111"
-
-	// The procedures that all versions share. Number 3 is GETPORT in version 2.
-	procSet     = 1
-	procUnset   = 2
-	procGetAddr = 3
-	procDump    = 4
-
-	procGetTime     = 6 // from version 3 on
-	procGetVersAddr = 9 // in version 4
-
-	protoTCP = 6
-
-	// timeout bounds a Client's exchange, and a responder's wait for a call.
-	timeout = 30 * time.Second
-)
-
-// The types of RFC 1833: rpcb and its list from section 2.1, and mapping and
-// its list, for version 2, from section 3.1.
-type (
-	rpcb struct {
-		Program, Version   uint32
-		NetID, Addr, Owner string
-	}
-	pmap struct{ Program, Version, Protocol, Port uint32 }
-
-	list[T any] struct {
-		First *entry[T] `xdr:"optional"`
-	}
-	entry[T any] struct {
-		Value T
-		Next  *entry[T] `xdr:"optional"`
-	}
-)
-
-func (l *list[T]) pushFront(value T) { l.First = &entry[T]{value, l.First} }
-
-// universal returns a universal address (RFC 5665, section 5.2.3): the IP
-// address, then the two bytes of the port.
-func universal(addr netip.AddrPort) string {
-	return fmt.Sprintf("%v.%d.%d", addr.Addr().WithZone(""), addr.Port()>>8, addr.Port()&0xff)
-}
-
-func parseUniversal(s string) (netip.AddrPort, error) {
-	parts := strings.Split(s, ".")
-	if n := len(parts) - 2; n > 0 {
-		ip, ipErr := netip.ParseAddr(strings.Join(parts[:n], "."))
-		high, highErr := strconv.ParseUint(parts[n], 10, 8)
-		low, lowErr := strconv.ParseUint(parts[n+1], 10, 8)
-		if ipErr == nil && highErr == nil && lowErr == nil {
-			return netip.AddrPortFrom(ip.WithZone(""), uint16(high<<8|low)), nil
-		}
-	}
-	return netip.AddrPort{}, fmt.Errorf("%.100q is not a universal address", s)
 }
 
 // addrPort returns the zero AddrPort for what is not an IP address.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -49,14 +50,29 @@ func respond(t *testing.T) *Client {
 	return &Client{Addr: l.Addr().String()}
 }
 
-// piped returns a client of mux, to which it seems to talk at addr.
-func piped(t *testing.T, mux *oncrpc.Mux, addr string) *Client {
+// clientOf returns a client of mux, to which it seems to talk at addr.
+func clientOf(t *testing.T, mux *oncrpc.Mux, addr string) *Client {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := &stream.Server{Handler: mux}
+	go func() { _ = server.Serve(l) }()
+	t.Cleanup(func() { server.Close() })
 	return &Client{Dial: func(context.Context, string) (net.Conn, error) {
-		near, far := net.Pipe()
-		at := net.TCPAddrFromAddrPort(netip.MustParseAddrPort(addr))
-		go serveConn(t.Context(), addressed{far, at}, mux)
-		return addressed{near, at}, nil
+		conn, err := net.Dial("tcp", l.Addr().String())
+		return addressed{conn, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(addr))}, err
 	}}
+}
+
+// respondOnIPv6 returns a client of a responder that seems to be at 2001:db8::1.
+func respondOnIPv6(t *testing.T) *Client {
+	local := func(*xprt.Request) netip.Addr { return netip.MustParseAddr("2001:db8::1") }
+	return clientOf(t, new(Responder).mux(offered, local), "[2001:db8::1]:111")
+}
+
+func emptyService() service {
+	return service{new(oncrpc.Mux), func(*xprt.Request) table { return table{} }}
 }
 
 type addressed struct {
@@ -64,13 +80,12 @@ type addressed struct {
 	addr net.Addr
 }
 
-func (c addressed) LocalAddr() net.Addr  { return c.addr }
 func (c addressed) RemoteAddr() net.Addr { return c.addr }
 
 func TestLookup(t *testing.T) {
-	onlyVersion3 := new(oncrpc.Mux)
-	handle(onlyVersion3, 3, procGetAddr, func(netip.Addr, *rpcb) string { return "192.0.2.1.8.3" })
-	ipv4, ipv6 := respond(t), piped(t, new(Responder).mux(offered), "[2001:db8::1]:111")
+	onlyVersion3 := emptyService()
+	handle(onlyVersion3, 3, procGetAddr, func(table, rpcb) string { return "192.0.2.1.8.3" })
+	ipv4, ipv6 := respond(t), respondOnIPv6(t)
 	for i, tc := range []struct {
 		client           *Client
 		network          string
@@ -85,7 +100,7 @@ func TestLookup(t *testing.T) {
 		{ipv6, "rdma", nfs, 3, 20049},
 		{ipv6, "tcp", nfs, 3, 2050},
 		{ipv6, "tcp", nfs + 2, 3, 0},
-		{piped(t, onlyVersion3, "192.0.2.1:111"), "tcp", nfs, 3, 2051},
+		{clientOf(t, onlyVersion3.mux, "192.0.2.1:111"), "tcp", nfs, 3, 2051},
 	} {
 		port, err := tc.client.Lookup(t.Context(), tc.network, tc.program, tc.version)
 		if port != tc.want || (err != nil) != (tc.want == 0) || err != nil && !errors.Is(err, ErrNotRegistered) {
@@ -98,11 +113,11 @@ func TestLookup(t *testing.T) {
 }
 
 func TestBadAnswers(t *testing.T) {
-	mux := new(oncrpc.Mux)
-	handle(mux, 2, procGetAddr, func(netip.Addr, *pmap) uint32 { return 1<<16 + 2049 })
-	handle(mux, 3, procGetAddr, func(netip.Addr, *rpcb) string { return "\x1b[2J::1.256.1" })
+	s := emptyService()
+	handle(s, 2, procGetAddr, func(table, pmap) uint32 { return 1<<16 + 2049 })
+	handle(s, 3, procGetAddr, func(table, rpcb) string { return "\x1b[2J::1.256.1" })
 	for _, addr := range []string{"192.0.2.1:111", "[2001:db8::1]:111"} {
-		if port, err := piped(t, mux, addr).Lookup(t.Context(), "tcp", nfs, 3); port != 0 || !errors.Is(err, xprt.ErrBadReply) || strings.Contains(err.Error(), "\x1b") {
+		if port, err := clientOf(t, s.mux, addr).Lookup(t.Context(), "tcp", nfs, 3); port != 0 || !errors.Is(err, xprt.ErrBadReply) || strings.Contains(err.Error(), "\x1b") {
 			t.Errorf("%s: port %d, %q", addr, port, err)
 		}
 	}
@@ -115,7 +130,7 @@ func TestResponderOnlyAnswers(t *testing.T) {
 	}
 	err := c.with(t.Context(), false, func(s *session) error {
 		for _, p := range [][2]uint32{{2, 5}, {3, 5}, {4, 5}, {4, 10}} { // CALLIT, BCAST and INDIRECT
-			if err := s.call(p[0], p[1], pmap{nfs, 3, 0, 0}, nil); err != oncrpc.ErrProcUnavail {
+			if err := s.call(p[0], p[1], pmap{nfs, 3, 0, 0}, new(struct{})); err != oncrpc.ErrProcUnavail {
 				t.Errorf("version %d procedure %d: %v", p[0], p[1], err)
 			}
 		}
@@ -134,6 +149,78 @@ func TestResponderOnlyAnswers(t *testing.T) {
 	})
 	if err != nil {
 		t.Error(err)
+	}
+}
+
+func TestAddressList(t *testing.T) {
+	ipv4, ipv6 := respond(t), respondOnIPv6(t)
+	for i, tc := range []struct {
+		client  *Client
+		version uint32
+		want    []rpcbEntry
+	}{
+		{ipv4, 3, []rpcbEntry{{"127.0.0.1.8.1", "tcp", 3, "inet", "tcp"}, {"127.0.0.1.78.81", "rdma", 3, "inet", "rdma"}}},
+		{ipv4, 2, nil},
+		{ipv6, 4, []rpcbEntry{{"2001:db8::1.78.81", "rdma6", 3, "inet6", "rdma"}}},
+	} {
+		var all list[rpcbEntry]
+		err := tc.client.with(t.Context(), false, func(s *session) error {
+			return s.call(4, procGetAddrList, rpcb{Program: nfs, Version: tc.version}, &all)
+		})
+		var got []rpcbEntry
+		for e := all.First; e != nil; e = e.Next {
+			got = append(got, e.Value)
+		}
+		if err != nil || !slices.Equal(got, tc.want) {
+			t.Errorf("case %d: %v, want %v: %v", i, got, tc.want, err)
+		}
+	}
+}
+
+// A mapping for all addresses is reported with the one that the client used.
+func TestWildcardListenerNamesTheAddressInUse(t *testing.T) {
+	near, far := net.Pipe()
+	defer near.Close()
+	client := netip.MustParseAddrPort("192.0.2.9:700")
+	l := &recentListener{conns: []net.Conn{between{far, "192.0.2.1:111", "192.0.2.9:701"}, between{far, "192.0.2.2:111", client.String()}}}
+	if got := l.localAddr(&xprt.Request{RemoteAddr: client}); got.String() != "192.0.2.2" {
+		t.Errorf("got %v", got)
+	}
+}
+
+type between struct {
+	net.Conn
+	local, remote string
+}
+
+func (c between) LocalAddr() net.Addr {
+	return net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.local))
+}
+func (c between) RemoteAddr() net.Addr {
+	return net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote))
+}
+
+func TestLengthsAreCheckedBeforeAllocating(t *testing.T) {
+	err := respond(t).with(t.Context(), false, func(s *session) error {
+		return s.call(3, procGetAddr, [3]uint32{nfs, 3, 0x7ffffff0}, new(string))
+	})
+	if !errors.Is(err, oncrpc.ErrGarbageArgs) {
+		t.Errorf("a netid of 2 GiB: %v", err)
+	}
+}
+
+// The longest list that a reply can hold is decoded, though that recurses.
+func TestLongList(t *testing.T) {
+	const entries = 25_000
+	s := emptyService()
+	handle(s, 3, procDump, func(table, struct{}) (all list[rpcb]) {
+		for range entries {
+			all.pushFront(rpcb{Addr: "::.0.1"})
+		}
+		return all
+	})
+	if all, err := clientOf(t, s.mux, "192.0.2.1:111").List(t.Context()); len(all) != entries {
+		t.Errorf("%d mappings: %v", len(all), err)
 	}
 }
 
@@ -159,10 +246,10 @@ func TestSilentConnectionsLockNobodyOut(t *testing.T) {
 // registry returns a client of a server that takes registrations, except of program 13.
 func registry(t *testing.T) *Client {
 	var mu sync.Mutex
-	var held table
-	mux := new(oncrpc.Mux)
+	var held []Mapping
+	s := emptyService()
 	for _, procedure := range []uint32{procSet, procUnset} {
-		handle(mux, 3, procedure, func(_ netip.Addr, args *rpcb) bool {
+		handle(s, 3, procedure, func(_ table, args rpcb) bool {
 			mu.Lock()
 			defer mu.Unlock()
 			addr, err := parseUniversal(args.Addr)
@@ -174,12 +261,12 @@ func registry(t *testing.T) *Client {
 			return err == nil && m.Program != 13
 		})
 	}
-	handle(mux, 3, procDump, func(netip.Addr, *struct{}) list[rpcb] {
+	handle(s, 3, procDump, func(table, struct{}) list[rpcb] {
 		mu.Lock()
 		defer mu.Unlock()
-		return held.dump()
+		return table{mappings: held}.dump(struct{}{})
 	})
-	return piped(t, mux, "127.0.0.1:111")
+	return clientOf(t, s.mux, "127.0.0.1:111")
 }
 
 func TestAnnounceRegisters(t *testing.T) {

@@ -42,9 +42,25 @@ func TestRpcinfo(t *testing.T) {
 		server := lab.NewHost(t).Start(t, example, args...)
 		server.WaitFor(t, "serving")
 		expectListed(t, g, g.Host, g.Host6)
+		expectAddressList(t, g)
 		server.Signal(t, syscall.SIGTERM)
 		server.Success(t)
 	})
+}
+
+// rpcinfo -l calls GETADDRLIST.
+func expectAddressList(t *testing.T, g *lab.Guest) {
+	t.Helper()
+	out := g.Run(t, "rpcinfo -l %[1]s %[3]d 1; rpcinfo -l -T tcp6 %[2]s %[3]d 1", g.Host, g.Host6, storeProgram)
+	t.Log(out)
+	for _, want := range []string{
+		"inet/tcp/cots_ord " + g.Host + ".78.83", "inet/rdma/cots_ord " + g.Host + ".78.82",
+		"inet6/tcp/cots_ord " + g.Host6 + ".78.83", "inet6/rdma/cots_ord " + g.Host6 + ".78.82",
+	} {
+		if !strings.Contains(strings.Join(strings.Fields(out), " "), want) {
+			t.Errorf("rpcinfo -l did not print %s", want)
+		}
+	}
 }
 
 func expectListed(t *testing.T, g *lab.Guest, host, host6 string) {

@@ -8,6 +8,10 @@ var (
 	// ErrQueueFull says that a work queue has no free slot.
 	ErrQueueFull = errors.New("work queue is full")
 
+	// ErrWouldBlock says that [MR.Map] may succeed later: when it is called without
+	// [NoWait], or when other keys have given back the memory that they lock.
+	ErrWouldBlock = errors.New("the buffer cannot be registered at once")
+
 	// ErrInvalidRequest says that a work request failed a check at posting time.
 	ErrInvalidRequest = errors.New("invalid work request")
 

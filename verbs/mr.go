@@ -1,13 +1,24 @@
 package verbs
 
-// Access is the set of rights that a key gives the peer.
+// Access is the set of rights that a key gives the peer, and of hints on how to
+// make the key. A provider may ignore the hints.
 type Access uint8
 
-// The rights.
+// The rights and the hints.
 const (
 	RemoteRead Access = 1 << iota
 	RemoteWrite
 	RemoteAtomic
+
+	// MayCopy says that the buffer serves one exchange, as an RPC's chunk does. Its
+	// owner does not touch it from Map until the key's invalidation has completed,
+	// and the peer's Writes do not overlap. The provider may then give the peer a
+	// copy, where that costs less than a registration. See [Region.Copied].
+	MayCopy
+
+	// NoWait makes Map fail with [ErrWouldBlock] if it would have to register
+	// this one buffer, which is slow, or to wait for room to lock memory.
+	NoWait
 )
 
 // A Region is a mapped buffer as the peer must name it.
@@ -15,6 +26,13 @@ type Region struct {
 	Key  uint32
 	Addr uint64 // of the first byte; opaque, except that it shares the buffer's alignment to 8
 	Len  int
+
+	// Copied says that the peer reaches a copy of the buffer. What it has written
+	// there is in the buffer once the key is invalid. The key may be wider than the
+	// region and outlast it, but opens nothing except copies made for this peer.
+	// Its OpLocalInv takes the [Detach] flag whatever [Caps.Detach] says, and
+	// [Caps.KeysRecur] is then no concern.
+	Copied bool
 }
 
 // An MR is a fast-registration memory region of one queue pair. Its cycle is

@@ -119,6 +119,10 @@ type QPConfig struct {
 	// all the Receives. For one that never opened, Lent is not called.
 	Lent     func(wc *WC, msg []byte)
 	LentSize int
+
+	// NoKeys promises that this side will call no AllocMR, as an RPC server does not.
+	// On a card such queue pairs can share their registrations.
+	NoKeys bool
 }
 
 // ConnParam is what one side states when it connects.

@@ -41,7 +41,7 @@ func (q *QP) startDetach(wr *verbs.SendWR) {
 // slowToDetach reports whether the buffer is worth copying with Mu dropped. That
 // is safe only if the peer cannot change it meanwhile.
 func (mr *MR) slowToDetach() bool {
-	return mr.state == mrValid && mr.access == verbs.RemoteRead && len(mr.buf) > maxLockedCopy
+	return mr.state == mrValid && mr.access&(verbs.RemoteWrite|verbs.RemoteAtomic) == 0 && len(mr.buf) > maxLockedCopy
 }
 
 func (q *QP) runDetaches() {

@@ -15,8 +15,8 @@ import (
 	"os"
 	"slices"
 
+	"github.com/xprtrdma/xprtrdma/internal/spin"
 	"github.com/xprtrdma/xprtrdma/verbs"
-	"github.com/xprtrdma/xprtrdma/verbs/internal/spin"
 )
 
 // rxeWithInv is the flag that rxe sets in place of IBV_WC_WITH_INV.

@@ -5,12 +5,12 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
 )
 
 const (
 	maxBatch  = 2 << 20 // bytes offered to one write
-	maxPieces = 512     // half of IOV_MAX
 	maxFrames = 512
 
 	// A payload of up to copyLimit bytes is cheaper to copy than to give a piece
@@ -23,10 +23,10 @@ const (
 // or has a full socket holds a batch.
 type batch struct {
 	crc     bool
-	mss     int // the most bytes in a record, or 0 for no limit
-	records []recordEnd
-	buf     []byte // never grows, since pieces point into it
-	cut     int    // buf[cut:] is in no piece yet
+	mss     int           // the most bytes in a record, or 0 for no limit
+	records []sock.Record // runs of whole FPDUs, each of which TCP is given as one message
+	buf     []byte        // never grows, since pieces point into it
+	cut     int           // buf[cut:] is in no piece yet
 	pieces  [][]byte
 	frames  []frameEnd
 	size    int
@@ -36,13 +36,7 @@ type batch struct {
 	// room. It ends at the end of an FPDU.
 	backlog []byte
 	spill   []byte // backs backlog
-
-	vector ioVector
 }
-
-// A recordEnd says where a record ends in its batch. A record is a run of whole
-// FPDUs that is given to TCP as one message.
-type recordEnd struct{ size, pieces int }
 
 // A frameEnd says where an FPDU ends in its batch, and what is to be sent after it.
 type frameEnd struct {
@@ -77,7 +71,7 @@ func (b *batch) reset() {
 // hasRoom reports whether any one FPDU would fit.
 func (b *batch) hasRoom() bool {
 	return cap(b.buf)-len(b.buf) >= untaggedLen+copyLimit+2*crcLen &&
-		len(b.pieces)+soft.MaxSGE+3 <= maxPieces && len(b.frames) < maxFrames
+		len(b.pieces)+soft.MaxSGE+3 <= sock.MaxPieces && len(b.frames) < maxFrames
 }
 
 // begin starts an FPDU. Calls of add and one of end follow.
@@ -131,9 +125,9 @@ func (b *batch) seal() {
 // the FPDU that was cut, and as many more of its record as fit, into the backlog, so that no
 // region is held while the socket is full. It returns what is to be sent after those.
 func (b *batch) keep(n int) cursor {
-	record := b.records[slices.IndexFunc(b.records, func(r recordEnd) bool { return r.size > n })]
+	record := b.records[slices.IndexFunc(b.records, func(r sock.Record) bool { return r.Bytes > n })]
 	last := 0
-	for last+1 < len(b.frames) && b.frames[last+1].size <= min(n+maxFPDU, record.size) {
+	for last+1 < len(b.frames) && b.frames[last+1].size <= min(n+maxFPDU, record.Bytes) {
 		last++
 	}
 	if b.spill == nil {

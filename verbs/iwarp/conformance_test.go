@@ -1,10 +1,12 @@
 package iwarp
 
 import (
+	"net"
 	"testing"
 
 	"go.uber.org/goleak"
 
+	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
 )
 
@@ -13,7 +15,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // portable returns a provider that does its I/O as on Windows.
 func portable(cfg *Config) *Provider {
 	p := New(cfg)
-	p.newSocket = newPortableSocket
+	p.newSocket = func(c net.Conn, _ bool) sock.Socket { return sock.Portable(c) }
 	return p
 }
 

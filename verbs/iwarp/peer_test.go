@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -251,16 +252,19 @@ func (s *script) play(t testing.TB, chunks ...[]byte) {
 
 // An instantSocket takes every write whole, and counts them.
 type instantSocket struct {
-	socket
+	sock.Socket
 	writes chan int
 }
 
-func (s instantSocket) tryWrite(b *batch) (int, error) {
+func (s instantSocket) TryWrite(pieces [][]byte) (n int, err error) {
+	for _, p := range pieces {
+		n += len(p)
+	}
 	select {
-	case s.writes <- b.size:
+	case s.writes <- n:
 	default:
 	}
-	return b.size, nil
+	return n, nil
 }
 
 // scripted returns a connected responder that may send at once.
@@ -268,7 +272,7 @@ func scripted(t testing.TB, crc bool) (local, *script, <-chan int) {
 	s := &script{in: make(chan []byte), closed: make(chan struct{})}
 	writes := make(chan int, 64)
 	p := New(&Config{CRC: crc})
-	p.newSocket = func(c net.Conn, cfg *Config) socket { return instantSocket{newPortableSocket(c, cfg), writes} }
+	p.newSocket = func(c net.Conn, _ bool) sock.Socket { return instantSocket{sock.Portable(c), writes} }
 	q := p.newQP(s, verbs.QPConfig{}, &usualRequest)
 	must(t, q.Connect(t.Context(), usualParam))
 	q.release()

@@ -19,6 +19,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/backlog"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
@@ -91,14 +92,14 @@ func (c *Config) complete() error {
 type Provider struct {
 	cfg       Config
 	cfgErr    error
-	newSocket func(net.Conn, *Config) socket
+	newSocket func(conn net.Conn, noPolling bool) sock.Socket
 	mapperOf  func(netip.Addr) (netip.AddrPort, bool)
 }
 
 // New returns a provider. cfg may be nil, and is not kept. Resolve and Listen
 // report a setting that is out of range.
 func New(cfg *Config) *Provider {
-	p := &Provider{newSocket: newSocket, mapperOf: mapperOf}
+	p := &Provider{newSocket: sock.New, mapperOf: mapperOf}
 	if cfg != nil {
 		p.cfg = *cfg
 	}

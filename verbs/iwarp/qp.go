@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
 )
@@ -19,7 +20,8 @@ type qp struct {
 	soft.QP
 	cfg  *Config
 	conn net.Conn // Connect may replace it; see redial
-	sock socket
+	sock sock.Socket
+	tcp  sock.Segmenter // sock, if it can choose where segments start
 
 	provider *Provider
 	dialed   time.Time // when conn was made
@@ -56,7 +58,8 @@ func (p *Provider) newQP(conn net.Conn, cfg verbs.QPConfig, request *mpaFrame) *
 }
 
 func (q *qp) use(conn net.Conn) {
-	q.conn, q.sock, q.dialed = conn, q.provider.newSocket(conn, q.cfg), time.Now()
+	q.conn, q.sock, q.dialed = conn, q.provider.newSocket(conn, q.cfg.NoPolling), time.Now()
+	q.tcp, _ = q.sock.(sock.Segmenter)
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = addrPort(conn.LocalAddr()), addrPort(conn.RemoteAddr())
 }
 

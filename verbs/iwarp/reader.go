@@ -18,12 +18,14 @@ func (q *qp) readInto(in *staging, alive bool) {
 		}
 	}()
 	for alone, paused := false, false; alive; {
+		var n int
 		var err error
 		if paused {
-			err = q.sock.tryRead(in)
+			n, err = q.sock.TryRead(in.Room())
 		} else {
-			err = q.sock.read(in, alone)
+			n, err = q.sock.Read(in, alone)
 		}
+		in.end += n
 		q.Mu.Lock()
 		q.BeginBatch()
 		q.rx.completed = false

@@ -1,5 +1,11 @@
 package iwarp
 
+import (
+	"cmp"
+
+	"github.com/xprtrdma/xprtrdma/internal/sock"
+)
+
 // Cards take an FPDU best when it lies whole in one TCP segment (RFC 5044,
 // section 5.1), and Intel's take one that is longer than the MTU for a CRC
 // error. Software reads a stream, and is much faster with large FPDUs. So FPDUs
@@ -76,10 +82,35 @@ func (b *batch) recordStart() int {
 	if len(b.records) == 0 {
 		return 0
 	}
-	return b.records[len(b.records)-1].size
+	return b.records[len(b.records)-1].Bytes
 }
 
 func (b *batch) endRecord() {
 	b.seal()
-	b.records = append(b.records, recordEnd{size: b.size, pieces: len(b.pieces)})
+	b.records = append(b.records, sock.Record{Bytes: b.size, Pieces: len(b.pieces)})
+}
+
+// mss returns the most bytes that TCP now puts in a segment. That changes with the
+// path and the peer's window.
+func (q *qp) mss() int {
+	if q.tcp == nil {
+		return assumedMSS
+	}
+	return max(cmp.Or(q.tcp.MSS(), assumedMSS), minMSS)
+}
+
+// tryWrite writes as much of b as it can without waiting.
+func (q *qp) tryWrite(b *batch) (int, error) {
+	if q.tcp != nil && b.aligned() {
+		return q.tcp.TryWriteRecords(b.pieces, b.records)
+	}
+	return q.sock.TryWrite(b.pieces)
+}
+
+// writeBacklog waits until it has written all of b's backlog.
+func (q *qp) writeBacklog(b *batch) (int, error) {
+	if q.tcp != nil && b.aligned() {
+		return q.tcp.WriteRecord(b.backlog)
+	}
+	return q.sock.Write(b.backlog)
 }

@@ -6,38 +6,48 @@ import (
 	"net"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
 // A narrowSocket has the segments of a 1500-byte link, and checks that each
 // record of a batch is whole FPDUs that fit one.
 type narrowSocket struct {
-	socket
+	sock.Segmenter
 	t testing.TB
 }
 
 const ethernetMSS = 1448
 
-func (narrowSocket) mss() int { return ethernetMSS }
+func (narrowSocket) MSS() int { return ethernetMSS }
 
-func (s narrowSocket) tryWrite(b *batch) (int, error) {
-	first := 0
-	for _, r := range b.records {
-		record := bytes.Join(b.pieces[first:r.pieces], nil)
-		if b.mss > 0 && len(record) > ethernetMSS {
-			s.t.Errorf("a record of %d bytes", len(record))
+func (s narrowSocket) TryWriteRecords(pieces [][]byte, records []sock.Record) (int, error) {
+	var from sock.Record
+	for _, to := range records {
+		record := bytes.Join(pieces[from.Pieces:to.Pieces], nil)
+		if len(record) != to.Bytes-from.Bytes || len(record) > ethernetMSS {
+			s.t.Errorf("a record of %d bytes, from %+v to %+v", len(record), from, to)
 		}
-		for len(record) > 0 {
-			record = record[fpduLen(record):] // panics if an FPDU goes on in the next record
+		for len(record) >= 2 && fpduLen(record) <= len(record) {
+			record = record[fpduLen(record):]
 		}
-		first = r.pieces
+		if len(record) > 0 {
+			s.t.Errorf("the record that ends at %+v ends inside an FPDU", to)
+		}
+		from = to
 	}
-	return s.socket.tryWrite(b)
+	return s.Segmenter.TryWriteRecords(pieces, records)
 }
 
 func narrow(t testing.TB, cfg *Config) *Provider {
 	p := New(cfg)
-	p.newSocket = func(c net.Conn, cfg *Config) socket { return narrowSocket{newSocket(c, cfg), t} }
+	p.newSocket = func(c net.Conn, noPolling bool) sock.Socket {
+		tcp, ok := sock.New(c, noPolling).(sock.Segmenter)
+		if !ok {
+			t.Skip("this system cannot choose where segments start")
+		}
+		return narrowSocket{tcp, t}
+	}
 	return p
 }
 

@@ -76,7 +76,7 @@ func (q *qp) Transmit() soft.Progress {
 	}
 	b := newBatch(q.crc)
 	if t.fit {
-		b.mss = max(q.sock.mss(), minMSS) // it changes with the path and the peer's window
+		b.mss = q.mss()
 	}
 	q.fill(b)
 	if b.size == 0 || q.Failure() != nil {
@@ -87,7 +87,7 @@ func (q *qp) Transmit() soft.Progress {
 	q.watchPath(b.size)
 	t.busy = true
 	q.Pin()
-	n, err := q.sock.tryWrite(b)
+	n, err := q.tryWrite(b)
 	short := err == nil && n < b.size
 	var next cursor
 	if short {
@@ -130,7 +130,7 @@ func (q *qp) WaitWritable() {
 	b := t.stalled
 	t.busy = true
 	q.Mu.Unlock()
-	n, err := q.sock.writeBacklog(b)
+	n, err := q.writeBacklog(b)
 	q.Mu.Lock()
 	b.backlog = b.backlog[n:]
 	q.endWrite(err)

@@ -16,7 +16,9 @@ func TestDeadPeerOptions(t *testing.T) {
 	dialed, _ := resolve(t, p)
 	accepted, _ := open(t, p)
 	for _, l := range []local{dialed, accepted} {
-		must(t, l.QP.(*qp).sock.(*rawSocket).conn.Control(func(fd uintptr) {
+		raw, err := l.QP.(*qp).conn.(*net.TCPConn).SyscallConn()
+		must(t, err)
+		must(t, raw.Control(func(fd uintptr) {
 			for option, want := range map[[2]int]int{
 				{unix.SOL_SOCKET, unix.SO_KEEPALIVE}:      1,
 				{unix.IPPROTO_TCP, unix.TCP_KEEPIDLE}:     6,

@@ -15,11 +15,11 @@ var (
 type staging struct {
 	buf        *[stagingSize]byte
 	start, end int
-	parked     *[maxFPDU]byte // has the bytes in place of buf, from park until room
+	parked     *[maxFPDU]byte // has the bytes in place of buf, from Park until Room
 }
 
-// room returns the space for the next read, of which the caller adds to end what it fills.
-func (s *staging) room() []byte {
+// Room returns the space for the next read, of which the caller adds to end what it fills.
+func (s *staging) Room() []byte {
 	switch {
 	case s.buf == nil:
 		s.buf = stagingBuffers.Get().(*[stagingSize]byte)
@@ -34,7 +34,12 @@ func (s *staging) room() []byte {
 	return s.buf[s.end:]
 }
 
-func (s *staging) bytes() []byte { return s.buf[s.start:s.end] }
+func (s *staging) bytes() []byte {
+	if s.buf == nil {
+		return nil
+	}
+	return s.buf[s.start:s.end]
+}
 
 // consume drops n bytes, and gives up the buffer if that leaves none.
 func (s *staging) consume(n int) {
@@ -44,9 +49,12 @@ func (s *staging) consume(n int) {
 	}
 }
 
-// park gives up the buffer before a sleep, so that a peer which stops inside a
+// Park gives up the buffer before a sleep, so that a peer which stops inside a
 // frame holds little memory. What parse has left is less than one FPDU.
-func (s *staging) park() {
+func (s *staging) Park() {
+	if s.buf == nil {
+		return
+	}
 	var kept staging
 	if s.start != s.end {
 		kept.parked = frameBuffers.Get().(*[maxFPDU]byte)
@@ -61,7 +69,7 @@ func (s *staging) park() {
 func (s *staging) without(n int) *staging {
 	rest := new(staging)
 	if s.buf != nil {
-		rest.end = copy(rest.room(), s.bytes()[n:])
+		rest.end = copy(rest.Room(), s.bytes()[n:])
 	}
 	return rest
 }

@@ -13,10 +13,6 @@ const (
 	errBrokenPipe  = syscall.EPIPE
 )
 
-type ioVector struct{}
-
-var newSocket = newPortableSocket
-
 func setOptions(uintptr, *Config) error { return nil }
 
 func descriptorLimit() int { return math.MaxInt32 }

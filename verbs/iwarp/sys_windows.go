@@ -14,10 +14,6 @@ const (
 	errBrokenPipe  = windows.WSAECONNABORTED
 )
 
-type ioVector struct{}
-
-var newSocket = newPortableSocket
-
 func setOptions(fd uintptr, cfg *Config) error {
 	if cfg.SocketBuffer == 0 {
 		return nil

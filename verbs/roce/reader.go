@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
-	"github.com/xprtrdma/xprtrdma/verbs/internal/spin"
+	"github.com/xprtrdma/xprtrdma/internal/spin"
 	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
 )
 

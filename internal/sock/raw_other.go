@@ -1,0 +1,7 @@
+//go:build !linux && !darwin
+
+package sock
+
+import "net"
+
+func newRaw(net.Conn, bool) Socket { return nil }

@@ -137,6 +137,7 @@ func TestFaultsAreNamed(t *testing.T) {
 	for want, into := range map[string]any{
 		"is one arm of a union":      new(nfsv3.Read3res_default),
 		"may be XDR's optional data": new(mount.Exports),
+		"put it in a struct":         new(*kinds.Paint),
 	} {
 		_, err := oncrpc.Unmarshal(words(0, 0), into)
 		wantError(t, err, want)

@@ -7,6 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"math"
+	"net/netip"
 	"reflect"
 	"runtime/metrics"
 	"slices"
@@ -155,7 +156,7 @@ func TestWhatCannotBeSentExactly(t *testing.T) {
 	refused := map[string]any{
 		"has seconds":           time.Unix(0, 0).In(time.FixedZone("", 61)),
 		"year outside of range": time.Date(10000, 1, 1, 0, 0, 0, 0, time.UTC),
-		"use time.Time itself":  stamp{},
+		"stamp has no exported field":  stamp{},
 		"not whole words":       oddBytes{},
 		"nests more than":       endless,
 		"give the field a name": struct {
@@ -220,8 +221,8 @@ func TestStreamMethodsAreNoHook(t *testing.T) {
 		bytes.Buffer
 	}{N: 7}
 	v.WriteString("text")
-	if got := marshal(t, &v); !bytes.Equal(got, words(7)) {
-		t.Errorf("%x", got)
+	if got, err := Marshal(&v); err == nil || !strings.Contains(err.Error(), "bytes.Buffer has no exported field") {
+		t.Errorf("%x, %v", got, err)
 	}
 }
 
@@ -387,4 +388,27 @@ func FuzzConstructs(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestHiddenDataIsRefused(t *testing.T) {
+	type header struct{ ID uint32 }
+	type embedding struct {
+		header
+		N uint32
+	}
+	type withNote struct {
+		N    uint32
+		note string
+	}
+	for want, value := range map[string]any{
+		"netip.Addr has no exported field": struct{ Host netip.Addr }{netip.IPv6Loopback()},
+		"give the field an exported name":  embedding{header{1}, 2},
+	} {
+		if got, err := Marshal(value); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%T: %x, %v", value, got, err)
+		}
+	}
+	if got, err := Marshal(withNote{7, "not sent"}); err != nil || string(got) != "\x00\x00\x00\x07" {
+		t.Errorf("beside an unexported field: %x, %v", got, err)
+	}
 }

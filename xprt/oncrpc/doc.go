@@ -32,8 +32,9 @@
 // default.
 //
 // A value that cannot be sent exactly is refused with an error that names its
-// field, and so are maps and interfaces. A type can also encode itself, as a
-// [Marshaler] and an [Unmarshaler].
+// field. So are maps, interfaces, and structs that have only unexported fields or
+// embed an unexported struct. A time.Time goes as a string in the form of RFC
+// 3339. A type can also encode itself, as a [Marshaler] and an [Unmarshaler].
 //
 // # Generated code
 //

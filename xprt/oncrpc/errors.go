@@ -59,15 +59,12 @@ func (e VersionError) Error() string {
 // An AuthError is the auth_stat with which a server denied a call.
 type AuthError uint32
 
-// The reasons that apply to every flavor.
+// The reasons that a server commonly gives.
 const (
 	AuthBadCred      AuthError = 1 // the credential is malformed
 	AuthRejectedCred AuthError = 2 // the server does not take this credential
-	AuthBadVerf      AuthError = 3
-	AuthRejectedVerf AuthError = 4
+	AuthBadVerf      AuthError = 3 // the verifier is malformed
 	AuthTooWeak      AuthError = 5 // the server wants a stronger flavor
-	AuthInvalidResp  AuthError = 6
-	AuthFailed       AuthError = 7
 )
 
 var authNames = [...]string{"AUTH_OK", "AUTH_BADCRED", "AUTH_REJECTEDCRED", "AUTH_BADVERF",

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"slices"
 	"sync"
 	"time"
 )
@@ -116,7 +115,8 @@ func codecOf(t reflect.Type) (*codec, error) {
 	if pl.plan, err = pl.planFor(t, unbounded); err != nil {
 		return nil, err
 	}
-	if pl.kind == pointer && pl.elem.isGeneratedList() {
+	// Generators make a typedef of optional data an alias of a bare pointer.
+	if pl.kind == pointer && (pl.elem.kind == buildbarn || pl.elem.kind == goxdr) {
 		return nil, fmt.Errorf(`%v may be XDR's optional data, which Go's type does not show; put it in a struct, tagged xdr:"optional"`, t)
 	}
 	codecs.Store(t, pl.codec)
@@ -178,8 +178,6 @@ func (pl *planner) byKind(p *plan, bound int) (err error) {
 		p.kind, p.length, p.extent = opaque, bound, exactly(padded(bound)).optional()
 	case t == timeType:
 		p.kind, p.least = timestamp, 4
-	case k == reflect.Struct && t.ConvertibleTo(timeType):
-		return fmt.Errorf("%v has no exported field to send; use time.Time itself, or make it a Marshaler", t)
 	case k == reflect.Array && t.Elem() == reflect.TypeFor[byte]():
 		p.kind, p.length, p.extent = octets, t.Len(), exactly(padded(t.Len()))
 	case k == reflect.Array && isByte(t.Elem()):
@@ -296,13 +294,4 @@ func inherits(t reflect.Type, test func(reflect.Type) bool) (reflect.Type, bool)
 		}
 	}
 	return nil, false
-}
-
-// isGeneratedList reports whether p is of a generated struct that points to its
-// own type. Generators make the head of such a list an alias of a bare pointer.
-func (p *plan) isGeneratedList() bool {
-	if p.kind != buildbarn && p.kind != goxdr || p.typ.Kind() != reflect.Struct {
-		return false
-	}
-	return slices.ContainsFunc(slices.Collect(p.typ.Fields()), func(f reflect.StructField) bool { return f.Type == reflect.PointerTo(p.typ) })
 }

@@ -50,7 +50,33 @@ func (u *union) choose(value int64) (selection, error) {
 	return selection{value, listed}, nil
 }
 
+// checkVisible refuses a struct whose data would be left out in silence, because
+// reflection skips unexported fields.
+func checkVisible(t reflect.Type) error {
+	for f := range t.Fields() {
+		switch {
+		case f.IsExported(), f.Name == "_", f.Type.Size() == 0:
+		case !hasExported(t):
+			return fmt.Errorf("%v has no exported field to send; use another type, or make it a Marshaler", t)
+		case f.Anonymous && hasExported(f.Type):
+			return fmt.Errorf("%v embeds %v, which is unexported and would not be sent; give the field an exported name", t, f.Type)
+		}
+	}
+	return nil
+}
+
+// hasExported reports whether t is a struct that has an exported field, or points to one.
+func hasExported(t reflect.Type) bool {
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	return t.Kind() == reflect.Struct && slices.ContainsFunc(slices.Collect(t.Fields()), reflect.StructField.IsExported)
+}
+
 func (pl *planner) record(p *plan) error {
+	if err := checkVisible(p.typ); err != nil {
+		return err
+	}
 	var fields []field
 	var discriminant *field // the latest
 	for sf := range p.typ.Fields() {

@@ -161,7 +161,7 @@ type Info struct {
 
 	// OtherAddrs are the further addresses of the name that Resolve was given,
 	// where only Connect can find out whether anything listens at RemoteAddr. If
-	// Connect fails, the caller may resolve each of them in turn.
+	// Connect fails, the caller may resolve each of them in turn, as [Dial] does.
 	OtherAddrs []netip.AddrPort
 
 	// TLS describes the session that the connection runs in, or is nil.
@@ -190,6 +190,14 @@ type Info struct {
 	// the smoothed round-trip time. All are 0 where the provider cannot tell.
 	Retransmits, SocketDrops uint64
 	RoundTrip                time.Duration
+
+	// OutOfOrder counts packets that arrived after a gap, which shows loss on the
+	// way here. It is 0 where the provider cannot tell.
+	OutOfOrder uint64
+
+	// PortErrors and PortCongestion are what a device's port, which connections
+	// share, has counted of each while this queue pair was open.
+	PortErrors, PortCongestion uint64
 }
 
 // Caps are a queue pair's abilities and limits.

@@ -3,6 +3,9 @@
 package knfsd_test
 
 import (
+	"fmt"
+	"os/exec"
+	"strings"
 	"sync"
 	"testing"
 
@@ -13,6 +16,9 @@ func TestLoss(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		c, data := newClient(t, g), noise(4<<20+1)
 		stop := g.Drop(t, 5)
+		if g.Driver == "rxe" {
+			defer duplicate(t, g, 10)()
+		}
 		put, get := c.put(t, data, c.remote("file")), c.get(t, data, c.remote("file"))
 		dropped := stop()
 		t.Logf("%d packets dropped; put %+v; get %+v", dropped, put, get)
@@ -20,6 +26,31 @@ func TestLoss(t *testing.T) {
 			t.Error("no packet was dropped")
 		}
 	})
+}
+
+// duplicate has percent of the RoCE packets in each direction arrive twice, until
+// stop is called. They draw the answers that otherwise only a rare run of losses does.
+func duplicate(t *testing.T, g *lab.Guest, percent int) (stop func()) {
+	nft := func(command string) string {
+		out, err := exec.Command("nft", command).CombinedOutput()
+		if err != nil {
+			t.Fatalf("nft %s: %v: %s", command, err, out)
+		}
+		return string(out)
+	}
+	some := fmt.Sprint("udp dport 4791 numgen random mod 100 < ", percent)
+	nft(fmt.Sprintf(`table ip twice {
+		chain from_guest { type filter hook prerouting priority 0; iifname != lo ip saddr %[1]s %[3]s dup to %[2]s device lo; }
+		chain to_guest { type filter hook output priority 0; ip daddr %[1]s %[3]s dup to %[1]s; }
+		chain arrived { type filter hook input priority 0; iifname lo ip saddr %[1]s counter; }
+	}`, g.Addr, g.Host, some))
+	return func() {
+		listing := nft("list chain ip twice arrived")
+		nft("delete table ip twice")
+		if strings.Contains(listing, "counter packets 0 ") {
+			t.Error("no packet arrived twice")
+		}
+	}
 }
 
 func TestFaultDuringCopy(t *testing.T) {

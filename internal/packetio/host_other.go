@@ -21,3 +21,6 @@ func (Host) Open(netip.Addr, int) (Socket, error) { return nil, errNotLinux }
 func (Host) Route(_, _ netip.Addr) (netip.Addr, int, error) { return netip.Addr{}, 0, errNotLinux }
 
 func readTCPStats(*net.TCPConn) (TCPStats, bool) { return TCPStats{}, false }
+
+// Watch implements Network.
+func (Host) Watch(func()) (func(), error) { return nil, errNotLinux }

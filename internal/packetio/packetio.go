@@ -48,6 +48,10 @@ type Network interface {
 	// Interfaces lists the host's addresses.
 	Interfaces() ([]Interface, error)
 
+	// Watch calls changed, one call at a time, whenever what Interfaces returns may
+	// have changed. Once stop has returned, no call runs.
+	Watch(changed func()) (stop func(), err error)
+
 	// Random returns bits for identifiers, and FirstPSN the start of a sequence.
 	Random() uint32
 	FirstPSN() uint32

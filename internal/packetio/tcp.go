@@ -8,6 +8,7 @@ import (
 // TCPStats is what the system has counted for a TCP connection.
 type TCPStats struct {
 	Retransmits uint64        // segments that this side has sent again
+	OutOfOrder  uint64        // segments that have arrived after a gap
 	RoundTrip   time.Duration // smoothed
 }
 

@@ -14,7 +14,11 @@ func readTCPStats(conn *net.TCPConn) (stats TCPStats, ok bool) {
 	}
 	_ = raw.Control(func(fd uintptr) { // If conn is closed, ok stays false.
 		if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-			stats = TCPStats{Retransmits: uint64(info.Total_retrans), RoundTrip: time.Duration(info.Rtt) * time.Microsecond}
+			stats = TCPStats{
+				Retransmits: uint64(info.Total_retrans),
+				OutOfOrder:  uint64(info.Rcv_ooopack),
+				RoundTrip:   time.Duration(info.Rtt) * time.Microsecond,
+			}
 			ok = true
 		}
 	})

@@ -74,7 +74,8 @@ func (q *qp) Info() verbs.Info {
 // readStats copies TCP's counters. Once the socket is closed, the last ones stand.
 func (q *qp) readStats() {
 	if stats, ok := packetio.ReadTCPStats(q.conn); ok {
-		q.Attr.Retransmits, q.Attr.RoundTrip = stats.Retransmits, stats.RoundTrip
+		q.Attr.Retransmits, q.Attr.OutOfOrder = stats.Retransmits, stats.OutOfOrder
+		q.Attr.RoundTrip = stats.RoundTrip
 	}
 }
 

@@ -1,26 +1,23 @@
 package provider
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"strings"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/dial"
 )
 
-const (
-	// headStart is how long iwarp has to itself.
-	headStart = 250 * time.Millisecond
-
-	// probeTime bounds the wait for a RoCE peer, since a host that has none
-	// often says nothing.
-	probeTime = 3 * time.Second
-)
+// probeTime bounds the wait for a RoCE peer, since a host that has none often says nothing.
+const probeTime = 3 * time.Second
 
 // A prober can tell whether a host speaks its protocol, which its Resolve cannot.
 type prober interface {
@@ -31,6 +28,9 @@ type prober interface {
 type auto struct {
 	ibv, iwarp verbs.Provider
 	roce       prober
+
+	// lookup returns the addresses of a host, in the order in which to dial them.
+	lookup func(ctx context.Context, host string) ([]netip.Addr, error)
 }
 
 func (*auto) Name() string { return "auto" }
@@ -78,6 +78,15 @@ func (a *auto) Listen(ctx context.Context, addr string) (verbs.Listener, error) 
 	if l, err = a.iwarp.Listen(ctx, addr); err != nil {
 		return nil, fmt.Errorf("%w; %s", named("iwarp", err), why)
 	}
+	if local := l.Info().LocalAddr; !local.Addr().IsUnspecified() {
+		// A wildcard would take UDP port 4791 from every other program on the host.
+		if second, err := a.roce.Listen(ctx, local.String()); err != nil {
+			why += "; " + named("roce", err).Error()
+		} else {
+			l = listenByBoth(l, second)
+			why = "listening by roce too; " + why
+		}
+	}
 	return notedListener{l, note(why)}, nil
 }
 
@@ -93,7 +102,7 @@ func (a *auto) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (ve
 		return notedQP{qp, note(why)}, nil
 	case badAddress(iwarpErr):
 		return nil, iwarpErr
-	case roceErr == nil:
+	case roceErr == nil && ctx.Err() == nil:
 		if qp, roceErr = a.roce.Resolve(ctx, addr, cfg); roceErr == nil {
 			if op, ok := errors.AsType[*verbs.OpError](iwarpErr); ok {
 				iwarpErr = op.Err // the note goes with an Info, which has the address
@@ -101,7 +110,7 @@ func (a *auto) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (ve
 			return notedQP{qp, note(fmt.Sprintf("%v; %s", named("iwarp", iwarpErr), why))}, nil
 		}
 	}
-	return nil, fmt.Errorf("%w; %w; %s", named("iwarp", iwarpErr), named("roce", roceErr), why)
+	return nil, fmt.Errorf("%w; %w; %s", named("iwarp", iwarpErr), named("roce", cmp.Or(roceErr, ctx.Err())), why)
 }
 
 // badAddress reports whether err would be the same on every provider.
@@ -115,30 +124,58 @@ var errOvertaken = errors.New("TCP was slower to answer than RoCE")
 
 // race returns iwarp's queue pair, or else why there is none and the outcome of
 // roce's probe. It leaves nothing running.
+//
+// The probe shows that a host speaks RoCE, and not that the server listens by it. So
+// it comes last, once TCP has had its chance at each of the name's addresses.
 func (a *auto) race(ctx context.Context, addr string, cfg verbs.QPConfig) (qp verbs.QP, iwarpErr, roceErr error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	dialed := make(chan struct{})
-	go func() {
-		defer close(dialed)
-		if qp, iwarpErr = a.iwarp.Resolve(ctx, addr, cfg); iwarpErr == nil || badAddress(iwarpErr) {
-			cancel(nil)
+	targets, err := a.targets(ctx, addr)
+	if err != nil {
+		return nil, &verbs.OpError{Provider: "iwarp", Op: "dial", Addr: addr, Err: err}, nil
+	}
+	qps, errs := make([]verbs.QP, len(targets)), make([]error, len(targets))
+	winner, err := dial.Race(ctx, len(targets)+1, func(ctx context.Context, i int) error {
+		if i == len(targets) {
+			roceErr = a.probe(ctx, addr)
+			return roceErr
 		}
-	}()
-	select {
-	case <-dialed:
-	case <-time.After(headStart):
-	}
-	if roceErr = ctx.Err(); roceErr == nil {
-		if roceErr = a.probe(ctx, addr); roceErr == nil {
-			cancel(errOvertaken)
+		qps[i], errs[i] = a.iwarp.Resolve(ctx, targets[i], cfg)
+		return errs[i]
+	})
+	for _, connected := range qps {
+		switch {
+		case connected == nil:
+		case qp == nil:
+			qp = connected
+		default:
+			connected.Close()
 		}
 	}
-	<-dialed
-	if errors.Is(iwarpErr, context.Canceled) && errors.Is(context.Cause(ctx), errOvertaken) {
-		iwarpErr = errOvertaken
+	switch {
+	case qp != nil:
+		return qp, nil, nil
+	case err == nil && winner == len(targets) && errors.Is(errs[0], context.Canceled):
+		return nil, errOvertaken, nil
 	}
-	return qp, iwarpErr, roceErr
+	if op, ok := errors.AsType[*verbs.OpError](errs[0]); ok && len(targets) > 1 {
+		op.Addr = addr
+	}
+	return nil, errs[0], roceErr
+}
+
+// targets returns addr with each address of its host in place of a name that has several.
+func (a *auto) targets(ctx context.Context, addr string) (targets []string, err error) {
+	host, port, err := net.SplitHostPort(addr)
+	if err != nil || host == "" {
+		return []string{addr}, err
+	}
+	hosts, err := a.lookup(ctx, host)
+	if len(hosts) < 2 {
+		return []string{addr}, err
+	}
+	for _, h := range hosts {
+		targets = append(targets, net.JoinHostPort(h.Unmap().String(), port))
+	}
+	return targets, nil
 }
 
 func (a *auto) probe(ctx context.Context, addr string) error {

@@ -6,12 +6,15 @@
 package provider
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"net/netip"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/dial"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
 )
@@ -81,15 +84,23 @@ func New(name string, cfg *Config) (verbs.Provider, error) {
 
 // Auto returns the provider "auto" with the default settings.
 //
-// It dials with ibv when a device reaches the address. Otherwise it tries iwarp,
-// and roce as well once that has failed or has taken 250 ms. It listens with ibv
-// when a device has the address, and otherwise with iwarp. The Provider and Note
-// of a [verbs.Info] say what was chosen, and why.
+// It dials with ibv when a device reaches the address. Otherwise it tries iwarp
+// at each address of the host and then roce, each once the one before has failed or
+// has taken 250 ms. It listens with ibv when a device has the address. Otherwise it
+// listens with iwarp, and unless the address is a wildcard with roce too, if UDP port
+// 4791 is free there. The Provider and Note of a [verbs.Info] say what was chosen, and why.
 //
 // Its Alloc gives memory that is fast on each of them. Free it on the same value.
 func Auto() verbs.Provider { return new(Config).auto() }
 
-func (c *Config) auto() *auto { return &auto{ibv: c.ibv(), iwarp: c.iwarp(), roce: c.roce()} }
+func (c *Config) auto() *auto {
+	source := c.Source.Unmap()
+	lookup := func(ctx context.Context, host string) ([]netip.Addr, error) {
+		hosts, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		return dial.Prefer(hosts, func(a netip.Addr) bool { return a.Unmap().Is6() == source.Is6() }), err
+	}
+	return &auto{ibv: c.ibv(), iwarp: c.iwarp(), roce: c.roce(), lookup: lookup}
+}
 
 func (c *Config) roce() *roce.Provider {
 	return roce.New(&roce.Config{

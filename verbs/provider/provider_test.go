@@ -22,6 +22,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/dial"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
@@ -90,9 +91,14 @@ func TestAutoConforms(t *testing.T) {
 }
 
 func TestAutoReaches(t *testing.T) {
-	for name, want := range map[string]string{"auto": "iwarp", "roce": "roce"} {
-		t.Run(name, func(t *testing.T) {
-			if name == "roce" && runtime.GOOS != "linux" {
+	for _, tc := range []struct{ client, server, want string }{
+		{"auto", "auto", "iwarp"},
+		{"auto", "roce", "roce"},
+		{"roce", "auto", "roce"},
+	} {
+		name, want := tc.server, tc.want
+		t.Run(tc.client+"/"+name, func(t *testing.T) {
+			if want == "roce" && runtime.GOOS != "linux" {
 				t.Skip("roce needs Linux")
 			}
 			check := func(err error) {
@@ -106,7 +112,9 @@ func TestAutoReaches(t *testing.T) {
 			l, err := server.Listen(t.Context(), loopback.Addr().String()+":20049")
 			check(err)
 			defer l.Close()
-			client, err := Auto().Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
+			dialler, err := New(tc.client, nil)
+			check(err)
+			client, err := dialler.Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
 			check(err)
 			defer client.Close()
 			connected := make(chan error, 1)
@@ -119,9 +127,12 @@ func TestAutoReaches(t *testing.T) {
 			check(accepted.Connect(t.Context(), verbs.ConnParam{}))
 			check(<-connected)
 
-			infos := []verbs.Info{client.Info()}
+			var infos []verbs.Info
+			if tc.client == "auto" {
+				infos = append(infos, client.Info())
+			}
 			if name == "auto" {
-				infos = append(infos, l.Info(), request.Info(), accepted.Info())
+				infos = append(infos, request.Info(), accepted.Info())
 			}
 			for _, info := range infos {
 				if info.Provider.Name() != want || !strings.Contains(info.Note, "ibv: ") {
@@ -137,7 +148,7 @@ func TestAutoNamesAnUnusedCard(t *testing.T) {
 	packetio.Root = fstest.MapFS{"sys/class/infiniband/mlx5_0/node_guid": {}}
 	synctest.Test(t, func(t *testing.T) {
 		deaf := &fake{delay: time.Hour, lateErr: &packetio.Card{Name: "mlx5_0"}}
-		_, err := (&auto{&fake{err: errors.ErrUnsupported}, &fake{err: verbs.ErrRefused}, deaf}).Resolve(t.Context(), "x:1", verbs.QPConfig{})
+		_, err := (&auto{&fake{err: errors.ErrUnsupported}, &fake{err: verbs.ErrRefused}, deaf, oneAddress}).Resolve(t.Context(), "x:1", verbs.QPConfig{})
 		for _, want := range []string{"roce: this host's card mlx5_0 takes UDP port 4791", "so mlx5_0 goes unused", "go build -tags ibv"} {
 			if !strings.Contains(fmt.Sprint(err), want) {
 				t.Errorf("want %q in: %v", want, err)
@@ -198,12 +209,12 @@ func TestAutoChooses(t *testing.T) {
 		"SlowIWARP":   {none, fake{delay: time.Second}, silent, "iwarp (ibv: no RDMA device)", nil, time.Second},
 		"SlowNoRoCE":  {none, fake{delay: 5 * time.Second}, refused, "iwarp (ibv: no RDMA device)", nil, 5 * time.Second},
 		"Refused":     {none, refused, fake{}, "roce (iwarp: connection refused; ibv: no RDMA device)", nil, 0},
-		"Filtered":    {none, silent, fake{}, "roce (iwarp: TCP was slower to answer than RoCE; ibv: no RDMA device)", nil, headStart},
+		"Filtered":    {none, silent, fake{}, "roce (iwarp: TCP was slower to answer than RoCE; ibv: no RDMA device)", nil, dial.HeadStart},
 		"Nothing": {none, refused, silent,
 			"iwarp: connection refused; roce: no answer from UDP port 4791 in 3s; ibv: no RDMA device", verbs.ErrRefused, probeTime},
 		"Deadline": {none, silent, silent,
 			"iwarp: context deadline exceeded; roce: no answer from UDP port 4791 in 3s; ibv: no RDMA device", context.DeadlineExceeded, time.Minute},
-		"NoSuchHost": {none, fake{err: &net.DNSError{Name: "x", Err: "no such host"}}, silent, "lookup x: no such host", nil, 0},
+		"NoSuchHost": {none, fake{err: &net.DNSError{Name: "x", Err: "no such host"}}, refused, "lookup x: no such host", nil, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -211,7 +222,7 @@ func TestAutoChooses(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 				defer cancel()
 				start := time.Now()
-				qp, err := (&auto{&tc.ibv, &tc.iwarp, &tc.roce}).Resolve(ctx, "x:1", verbs.QPConfig{})
+				qp, err := (&auto{&tc.ibv, &tc.iwarp, &tc.roce, oneAddress}).Resolve(ctx, "x:1", verbs.QPConfig{})
 				got := fmt.Sprint(err)
 				if err == nil {
 					got = fmt.Sprintf("%s (%s)", qp.Info().Provider.Name(), qp.Info().Note)
@@ -221,5 +232,59 @@ func TestAutoChooses(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func oneAddress(context.Context, string) ([]netip.Addr, error) {
+	return []netip.Addr{netip.MustParseAddr("192.0.2.1")}, nil
+}
+
+// A picky provider answers at one address, and is silent at the others.
+type picky struct {
+	fake
+	addr string
+}
+
+func (p *picky) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	if addr != p.addr {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return p.fake.Resolve(ctx, addr, cfg)
+}
+
+func TestAutoTriesEveryAddressBeforeRoCE(t *testing.T) {
+	hosts := []netip.Addr{netip.MustParseAddr("2001:db8::1"), netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")}
+	lookup := func(context.Context, string) ([]netip.Addr, error) { return hosts, nil }
+	for _, host := range hosts {
+		synctest.Test(t, func(t *testing.T) {
+			tcp := &picky{fake{name: "iwarp", delay: 10 * time.Millisecond}, netip.AddrPortFrom(host, 1).String()}
+			qp, err := (&auto{&fake{err: ibv.ErrNoDevice}, tcp, &fake{name: "roce"}, lookup}).Resolve(t.Context(), "x:1", verbs.QPConfig{})
+			if err != nil || qp.Info().Provider.Name() != "iwarp" {
+				t.Errorf("with iwarp at %v, got %+v and %v", host, qp, err)
+			}
+		})
+	}
+}
+
+func TestAutoSaysWhetherItListensByRoCE(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("roce needs Linux")
+	}
+	free, taken := loopback.Addr().String(), loopback.Addr().String()
+	other, err := net.ListenPacket("udp", taken+":4791")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer other.Close()
+	for host, want := range map[string]string{free: "listening by roce too", taken: "already in use by another RoCE program"} {
+		l, err := Auto().Listen(t.Context(), host+":0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		if info := l.Info(); !strings.Contains(info.Note, want) || info.Provider.Name() != "iwarp" {
+			t.Errorf("%s with the note %q, want iwarp and %q", info.Provider.Name(), info.Note, want)
+		}
+		l.Close()
 	}
 }

@@ -208,8 +208,8 @@ func (q *qp) newTransaction() uint64 {
 // agree sets the queue pair up from the REQ and the REP. The PSN and the RNR
 // retry count in each govern the sending of the other side.
 func (q *qp) agree(ours, theirs *wire.Message) {
-	q.cm.remoteID, q.peerQPN, q.ownKind = theirs.LocalID, theirs.QPN, theirs.GUID>>32 == ownOUI
-	q.peerHolds = theirs.GUID>>16 == holdingGUID
+	q.cm.remoteID, q.peerQPN = theirs.LocalID, theirs.QPN
+	q.ownKind = theirs.GUID>>16 == ownGUID
 	q.nic.addSender(q)
 	q.initRoute()
 	q.Attr.Peer = statedIn(theirs)
@@ -237,7 +237,7 @@ const cardReadDepth = 16
 // less than is offered. But small Reads go half as fast at that depth. So two ends that
 // both run this package take it to mean the most that they can serve.
 func (q *qp) deepened(depth int) int {
-	if q.peerHolds && depth >= cardReadDepth {
+	if q.ownKind && depth >= cardReadDepth {
 		return soft.MaxReadDepth
 	}
 	return depth

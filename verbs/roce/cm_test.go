@@ -281,3 +281,14 @@ func FuzzConnectionManager(f *testing.F) {
 		})
 	})
 }
+
+func TestListenerNamesAnMTUThatItRefuses(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := simnet.New(simnet.Config{MTU: 1500})
+		p, l := newPeer(t, n, clientIP, serverIP), listen(t, n.Provider(serverIP, nil), serverAddr)
+		p.mtu = 4096
+		p.sendCM(p.req(peerID))
+		p.expectREJ(wire.BadMTU)
+		wantError(t, <-l.Info().Warnings, verbs.ErrMTU, "4096 bytes of data, and this side takes 1024 on a link whose MTU is 1500")
+	})
+}

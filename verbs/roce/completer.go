@@ -40,6 +40,7 @@ func (q *qp) handleResponse(p *arrival) {
 	case nak:
 		q.handleNAK(psn, p.Syndrome, p.at)
 	case !complete: // responses to a Read are missing
+		q.Attr.OutOfOrder++
 		r.gap.saw(psn, p.at)
 		if p.Op != wire.Acknowledge {
 			r.gap.hold(q.nic, p, psn, r.oldest)
@@ -152,6 +153,7 @@ func (q *qp) progress(n uint32, now time.Duration) {
 	r.control.delivered(int(n), float64(min(r.limit, 2*r.used)))
 	if r.oldest == r.fresh {
 		q.alarm.deadline = 0
+		count(&q.nic.waiting, &r.waits, false)
 	} else {
 		q.alarm.set(now, q.timeout())
 	}

@@ -19,7 +19,7 @@ import (
 
 // Resolve implements [verbs.Provider]. For a host with one address, it opens the
 // socket but sends nothing. For a name with several, it first finds one that
-// answers, as Probe does, and Connect goes on to the others if that one fails.
+// answers, as Probe does, and lists the others in [verbs.Info.OtherAddrs].
 // It prefers the family of [Config.Source], or else IPv4.
 func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
 	p = p.usable()
@@ -40,7 +40,7 @@ func (p *Provider) resolve(ctx context.Context, host string, port uint16, cfg ve
 		return nil, err
 	}
 	if len(hosts) > 1 {
-		i, err := dial.Race(ctx, hosts, p.probe)
+		i, err := p.probeAll(ctx, hosts)
 		if err != nil {
 			return nil, err
 		}
@@ -142,12 +142,17 @@ func (p *Provider) Probe(ctx context.Context, addr string) error {
 	}
 	hosts, err := p.lookup(ctx, cmp.Or(host, "0.0.0.0"))
 	if err == nil {
-		_, err = dial.Race(ctx, hosts, p.probe)
+		_, err = p.probeAll(ctx, hosts)
 	}
 	if err != nil {
 		return &verbs.OpError{Provider: "roce", Op: "probe", Addr: addr, Err: err}
 	}
 	return nil
+}
+
+// probeAll returns the index of the first of hosts to answer.
+func (p *Provider) probeAll(ctx context.Context, hosts []netip.Addr) (int, error) {
+	return dial.Race(ctx, len(hosts), func(ctx context.Context, i int) error { return p.probe(ctx, hosts[i]) })
 }
 
 // A probe waits for a DREP.

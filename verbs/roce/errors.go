@@ -55,7 +55,7 @@ func rejection(reason wire.Reason, port uint16) error {
 	case wire.BadGID:
 		why = "the addresses in the request are not those of the packet; RoCE does not cross NAT"
 	case wire.BadMTU:
-		why = "its link cannot carry our packets; lower the MTU"
+		return fmt.Errorf("%w: %w for its link; give the interfaces at both ends the same MTU", verbs.ErrRejected, verbs.ErrMTU)
 	default:
 		why = fmt.Sprintf("CM reason %d", reason)
 	}

@@ -14,8 +14,8 @@ func SkipPSNs(v verbs.QP, n uint32) {
 	q.resp.expected += n
 }
 
-// HoldingGUID lets a scripted peer pass for this package.
-const HoldingGUID = holdingGUID
+// OwnGUID lets a scripted peer pass for this package.
+const OwnGUID = ownGUID
 
 // CoarsenPacer makes a queue pair's pacer wake only at multiples of tick. An idle
 // Go process on Linux sleeps for whole milliseconds, and then runs all the timers

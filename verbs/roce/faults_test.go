@@ -329,3 +329,58 @@ func TestOwnPeerGetsAStrongerCheck(t *testing.T) {
 		server.await(server.received, verbs.StatusSuccess)
 	})
 }
+
+// The server takes 100 µs over each message, so the last waits a hundred times as
+// long as any round trip that its connection has seen.
+func TestCrowdDoesNotRepeatWhatIsOnlyQueued(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const conns, rounds = 500, 4
+		n := simnet.New(lan)
+		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
+		var clients []*end
+		for range conns {
+			client, server := connect(t, p, l)
+			server.onRecv = func(*verbs.WC) { time.Sleep(100 * time.Microsecond) }
+			for range rounds {
+				server.postRecv(8)
+			}
+			clients = append(clients, client)
+		}
+		var repeats uint64
+		for range rounds {
+			for _, c := range clients {
+				c.post(verbs.SendWR{}, noise(8))
+			}
+			for _, c := range clients {
+				c.await(c.sent, verbs.StatusSuccess)
+			}
+		}
+		for _, c := range clients {
+			repeats += c.Info().Retransmits
+		}
+		if repeats > conns*rounds/20 {
+			t.Errorf("%d packets drew %d repeats", conns*rounds, repeats)
+		}
+	})
+}
+
+func TestSocketDropsAreCountedOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := simnet.New(lan)
+		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, &roce.Config{ReceiveBuffer: 16 << 10}), serverAddr)
+		var servers []*end
+		for range 8 {
+			client, server := connect(t, p, l)
+			writeAndReadBack(client, server, 256<<10)
+			servers = append(servers, server)
+		}
+		servers[0].Close()
+		var drops uint64
+		for _, s := range servers {
+			drops += s.Info().SocketDrops
+		}
+		if want := n.Stats().Overflowed; want == 0 || drops != uint64(want) {
+			t.Errorf("the connections count %d drops, and the socket %d", drops, want)
+		}
+	})
+}

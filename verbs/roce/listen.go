@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -21,15 +22,19 @@ import (
 type listener struct {
 	provider *Provider
 	info     verbs.Info
-	nics     []*nic
 	queue    *backlog.Queue[*request]
 	closing  atomic.Bool
 	closed   chan struct{} // when the first Close has finished
+	unwatch  func()        // if not nil, it stops the calls of follow
+
+	mu    sync.Mutex // for these, once Listen has returned
+	nics  []*nic
+	taken []string // the addresses that were reported as left out
 }
 
 // Listen implements [verbs.Provider]. A wildcard stands for the addresses that
-// the host has at the time, except link-local ones. Those on which UDP port 4791
-// is taken are left out, and named in the listener's [verbs.Info.Note].
+// the host has or comes to have, except link-local ones. Those on which UDP port 4791
+// is taken are left out, and named in the listener's [verbs.Info.Note] or Warnings.
 func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, error) {
 	p = p.usable()
 	host, port, err := splitAddr(addr)
@@ -44,7 +49,7 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 	})}
 	local, err := l.open(ctx, host)
 	if err == nil {
-		port, err = l.claim(port)
+		port, err = l.claim(l.nics, port)
 	}
 	if err != nil {
 		l.release()
@@ -52,7 +57,57 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 	}
 	l.info.Provider, l.info.LocalAddr = p, netip.AddrPortFrom(local, port)
 	l.info.Warnings = l.queue.Warnings()
+	if local.IsUnspecified() {
+		if l.unwatch, err = p.network.Watch(l.follow); err != nil {
+			l.queue.Warn(fmt.Errorf("roce: not listening on addresses that are added later: %w", err))
+		}
+		l.follow() // for what changed before the watch began
+	}
 	return l, nil
+}
+
+// follow brings a wildcard listener's NICs up to date with the host's addresses.
+func (l *listener) follow() {
+	p, port := l.provider, l.info.LocalAddr.Port()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	addrs, err := p.localAddrs(l.info.LocalAddr.Addr().Is4())
+	if err != nil {
+		return
+	}
+	l.nics = slices.DeleteFunc(l.nics, func(n *nic) bool {
+		gone := !slices.Contains(addrs, n.addr)
+		if gone {
+			n.setListener(port, nil)
+			n.release()
+		}
+		return gone
+	})
+	for _, a := range addrs {
+		if slices.ContainsFunc(l.nics, func(n *nic) bool { return n.addr == a }) {
+			continue
+		}
+		// An IPv6 address cannot be had until it has proved unique, which is another change.
+		err := l.join(a, port)
+		if err != nil && !errors.Is(err, syscall.EADDRNOTAVAIL) && !slices.Contains(l.taken, a.String()) {
+			l.taken = append(l.taken, a.String())
+			l.queue.Warn(fmt.Errorf("roce: not listening on the new address %v: %w", a, err))
+		}
+	}
+}
+
+// join adds the NIC on addr to the listener.
+func (l *listener) join(addr netip.Addr, port uint16) error {
+	n, err := l.provider.acquire(addr)
+	if err != nil {
+		return err
+	}
+	if _, err := l.claim([]*nic{n}, port); err != nil {
+		n.release()
+		return err
+	}
+	l.nics = append(l.nics, n)
+	return nil
 }
 
 // open acquires the NICs that host stands for, and returns its address.
@@ -68,7 +123,6 @@ func (l *listener) open(ctx context.Context, host string) (netip.Addr, error) {
 			return local, err
 		}
 	}
-	var taken []string
 	first := errors.New("this host has no address that RoCE can use")
 	for i, a := range addrs {
 		n, err := p.acquire(a)
@@ -76,7 +130,7 @@ func (l *listener) open(ctx context.Context, host string) (netip.Addr, error) {
 			l.nics = append(l.nics, n)
 			continue
 		}
-		taken = append(taken, a.String())
+		l.taken = append(l.taken, a.String())
 		if i == 0 {
 			first = err
 		}
@@ -84,8 +138,8 @@ func (l *listener) open(ctx context.Context, host string) (netip.Addr, error) {
 	if len(l.nics) == 0 {
 		return local, first
 	}
-	if len(taken) > 0 {
-		l.info.Note = fmt.Sprintf("not listening on %s, where UDP port %d cannot be had", strings.Join(taken, ", "), wire.Port)
+	if len(l.taken) > 0 {
+		l.info.Note = fmt.Sprintf("not listening on %s, where UDP port %d cannot be had", strings.Join(l.taken, ", "), wire.Port)
 	}
 	l.info.Note = strings.Trim(l.info.Note+"; "+cardNote(l.nics), "; ")
 	return local, nil
@@ -101,17 +155,23 @@ func (p *Provider) localAddrs(onlyIPv4 bool) (addrs []netip.Addr, err error) {
 	return addrs, err
 }
 
-// claim takes port on all the listener's NICs, or for 0 a port that is free on all.
-func (l *listener) claim(port uint16) (uint16, error) {
-	nics.Lock() // against other claims
-	defer nics.Unlock()
+// claims lets one listener at a time take a port.
+var claims sync.Mutex
+
+// claim takes port on all of those NICs, or for 0 a port that is free on all.
+func (l *listener) claim(those []*nic, port uint16) (uint16, error) {
+	claims.Lock()
+	defer claims.Unlock()
 	const firstDynamic, dynamic = 49152, 16384
 	start := l.provider.network.Random()
 	for i := range uint32(dynamic) {
 		try := cmp.Or(port, uint16(firstDynamic+(start+i)%dynamic))
-		if !slices.ContainsFunc(l.nics, func(n *nic) bool { return n.listener(try) != nil }) {
-			for _, n := range l.nics {
+		if !slices.ContainsFunc(those, func(n *nic) bool { return n.listener(try) != nil }) {
+			for _, n := range those {
 				n.setListener(try, l)
+				if err := n.failure(); err != nil { // before it knew of this listener
+					l.queue.Fail(err)
+				}
 			}
 			return try, nil
 		}
@@ -165,11 +225,6 @@ func refuseWaiting(r *request, why error) {
 }
 
 func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
-	for _, n := range l.nics { // one may have failed before it knew of this listener
-		if err := n.failure(); err != nil {
-			l.queue.Fail(err)
-		}
-	}
 	r, err := l.queue.Accept(ctx)
 	switch err {
 	case nil:
@@ -188,6 +243,9 @@ func (l *listener) Close() error {
 		return nil
 	}
 	defer close(l.closed)
+	if l.unwatch != nil {
+		l.unwatch()
+	}
 	l.queue.Close(net.ErrClosed)
 	for _, n := range l.nics {
 		n.setListener(l.info.LocalAddr.Port(), nil)

@@ -24,10 +24,10 @@ type nic struct {
 	epoch  time.Time
 	done   chan struct{} // closed when the reader has ended
 
-	users int  // guarded by nics.Mutex
-	spare bool // chosen by acquireSpare; guarded likewise
+	users int // guarded by nics.Mutex
 
 	bulk      atomic.Int32 // queue pairs with a bulk transfer under way
+	waiting   atomic.Int32 // queue pairs with packets that have not been answered
 	heldBytes atomic.Int64 // in the packets that their gaps hold
 	burst     atomic.Pointer[burst]
 
@@ -57,18 +57,16 @@ type nicKey struct {
 var nics struct {
 	sync.Mutex
 	open map[nicKey]*nic
+
+	// spare is the loopback address that this process last dialled from. It keeps
+	// to it, since a server knows a client that reconnects by its address.
+	spare netip.Addr
 }
 
-// ownOUI is the upper half of this package's CA GUIDs, a locally administered
-// prefix. A peer that has it runs this package, so it can be relied on to pace its
-// own Reads, and to send only small IPv4 identifications.
-const ownOUI = 0x02787072
-
-// holdingGUID is the upper 48 bits of the GUIDs of those versions that hold the
-// packets after a gap, and deepen their Reads. The first release has random bits after
-// ownOUI. If those happen to match, repairs take more round trips, and a Read depth
-// of 16 to 64 can be overrun. xprt in that release offers 128.
-const holdingGUID = ownOUI<<16 | 0x5352
+// ownGUID is the upper 48 bits of this package's CA GUIDs, a locally administered
+// prefix. A peer that has it runs this package. So it paces its own Reads, holds the
+// packets after a gap, and sends only small IPv4 identifications.
+const ownGUID = 0x027870725352
 
 // maxLinger bounds how long closing a socket waits for answers to DREQs.
 const maxLinger = 250 * time.Millisecond
@@ -87,19 +85,14 @@ func (p *Provider) acquire(addr netip.Addr) (*nic, error) {
 func (p *Provider) acquireSpare() (n *nic, err error) {
 	nics.Lock()
 	defer nics.Unlock()
-	for _, n := range nics.open {
-		if n.spare && n.network == p.network {
-			n.users++
-			return n, nil
-		}
-	}
 	for range 16 {
-		if n, err = p.acquireLocked(loopback.Addr()); err == nil {
-			n.spare = true
+		if !nics.spare.IsValid() {
+			nics.spare = loopback.Addr()
 		}
-		if !errors.Is(err, syscall.EADDRINUSE) {
+		if n, err = p.acquireLocked(nics.spare); !errors.Is(err, syscall.EADDRINUSE) {
 			break
 		}
+		nics.spare = netip.Addr{}
 	}
 	return n, err
 }
@@ -115,7 +108,7 @@ func (p *Provider) acquireLocked(addr netip.Addr) (*nic, error) {
 		n = &nic{
 			nicKey:    key,
 			socket:    socket,
-			guid:      holdingGUID<<16 | uint64(uint16(p.network.Random())),
+			guid:      ownGUID<<16 | uint64(uint16(p.network.Random())),
 			epoch:     time.Now().Add(-time.Second),
 			done:      make(chan struct{}),
 			endpoints: map[uint32]endpoint{},

@@ -3,7 +3,6 @@ package roce_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"syscall"
@@ -14,7 +13,6 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
-	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
 )
 
 var anEmptyWrite = wire.Packet{Op: wire.WriteOnly}
@@ -320,9 +318,16 @@ func TestEveryAddressOfANameIsDialled(t *testing.T) {
 		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
 		start := time.Now()
 		check(t, p.Probe(t.Context(), name))
-		client := newEnd(t, must(p.Resolve(t.Context(), name, verbs.QPConfig{})))
-		buf, done, result := client.postRecv(1), client.Done(), make(chan error)
-		go func() { result <- client.Connect(t.Context(), usual) }()
+		var client *end
+		var buf []byte
+		result := make(chan error)
+		go func() {
+			result <- verbs.Dial(t.Context(), p, name, verbs.QPConfig{}, func(ctx context.Context, qp verbs.QP) error {
+				client = newEnd(t, qp)
+				buf = client.postRecv(1)
+				return qp.Connect(ctx, usual)
+			})
+		}()
 		server := accept(t, l)
 		check(t, <-result)
 		server.do(verbs.SendWR{}, []byte{7})
@@ -331,7 +336,7 @@ func TestEveryAddressOfANameIsDialled(t *testing.T) {
 			t.Errorf("received %v from %s, after %v", buf, got, time.Since(start))
 		}
 		server.Close()
-		if <-done; !errors.Is(client.Err(), verbs.ErrDisconnected) || len(client.received) != 0 {
+		if <-client.Done(); !errors.Is(client.Err(), verbs.ErrDisconnected) || len(client.received) != 0 {
 			t.Errorf("%v, and %d more completions", client.Err(), len(client.received))
 		}
 	})
@@ -341,42 +346,16 @@ func TestNameWithNoListener(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n, name := withName(t)
 		p := n.Provider(clientIP, nil)
-		client := newEnd(t, must(p.Resolve(t.Context(), name, verbs.QPConfig{})))
-		client.postRecv(1)
-		client.postRecv(1)
 		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 		defer cancel()
-		err := client.Connect(ctx, usual)
+		err := verbs.Dial(ctx, p, name, verbs.QPConfig{}, func(ctx context.Context, qp verbs.QP) error {
+			defer qp.Close()
+			return qp.Connect(ctx, usual)
+		})
 		wantError(t, err, verbs.ErrRefused, "nothing listens on RDMA port 20049")
 		wantError(t, err, syscall.ETIMEDOUT, "no answer from 192.0.2.7")
-		if client.Close(); len(client.received) != 2 || client.Err() == nil {
-			t.Errorf("%d of 2 Receives were flushed, and the error is %v", len(client.received), client.Err())
-		}
 		if _, err := p.Resolve(ctx, "nobody:1", verbs.QPConfig{}); !errors.As(err, new(*net.DNSError)) {
 			t.Error(err)
 		}
 	})
-}
-
-// A namedProvider dials by a name whose first address refuses.
-type namedProvider struct{ verbs.Provider }
-
-func (p namedProvider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
-	if to, err := netip.ParseAddrPort(addr); err == nil && to.Addr().String() == serverIP {
-		addr = fmt.Sprint("server:", to.Port())
-	}
-	return p.Provider.Resolve(ctx, addr, cfg)
-}
-
-func TestConformanceByName(t *testing.T) {
-	t.Parallel()
-	verbstest.TestProvider(t, func(t *testing.T) verbstest.Network {
-		n := simnet.New(simnet.Config{Names: map[string][]string{"server": {"192.0.2.9", serverIP}}})
-		listen(t, n.Provider("192.0.2.9", nil), "192.0.2.9:1")
-		return verbstest.Network{Client: namedProvider{n.Provider(clientIP, nil)}, Server: n.Provider(serverIP, nil), Addr: serverIP + ":0"}
-	}, &verbstest.Config{Skip: map[string]string{
-		"Datagram":                 "datagrams are not dialled",
-		"Load":                     "it is about the connection, not the dial",
-		"Keys/MappedBeforeConnect": "an MR ties the queue pair to its address",
-	}})
 }

@@ -1,6 +1,7 @@
 package roce_test
 
 import (
+	"cmp"
 	"net/netip"
 	"testing"
 	"testing/synctest"
@@ -20,8 +21,10 @@ type peer struct {
 	from, to netip.Addr
 	socket   packetio.Socket
 	inbox    chan packet
-	holds    bool // it passes for this package
-	capable  bool // its packets are ECN-capable
+	holds    bool   // it passes for this package
+	ident    uint16 // is added to its IPv4 identification
+	mtu      int    // if not the usual one
+	capable  bool   // its packets are ECN-capable
 
 	qpn, id uint32 // of the queue pair under test
 	psn     uint32 // the first that it expects
@@ -62,7 +65,7 @@ func newPeer(t *testing.T, n *simnet.Network, from, to string) *peer {
 // seal pads a packet and appends its ICRC, with an IPv4 ID such as rxe uses.
 func (p *peer) seal(b []byte) []byte {
 	b = append(b, make([]byte, -len(b)&3)...)
-	id := uint16(0xbeef)
+	id := 0xbeef + p.ident
 	if p.holds {
 		id = 0
 	}
@@ -159,11 +162,11 @@ func (p *peer) expectNothing() {
 func (p *peer) req(id uint32) wire.Message {
 	var guid uint64
 	if p.holds {
-		guid = roce.HoldingGUID << 16
+		guid = roce.OwnGUID << 16
 	}
 	return wire.Message{
 		GUID: guid,
-		Kind: wire.REQ, LocalID: id, QPN: peerQPN, PSN: peerPSN, MTU: mtu, ResponderResources: 2, InitiatorDepth: 2, RNRRetry: 2,
+		Kind: wire.REQ, LocalID: id, QPN: peerQPN, PSN: peerPSN, MTU: cmp.Or(p.mtu, mtu), ResponderResources: 2, InitiatorDepth: 2, RNRRetry: 2,
 		From: netip.AddrPortFrom(p.from, 1000), To: netip.MustParseAddrPort(serverAddr),
 	}
 }

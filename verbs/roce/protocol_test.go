@@ -19,25 +19,51 @@ func access(op wire.Opcode, r verbs.Region, off, n int) wire.Packet {
 	return wire.Packet{Op: op, AckReq: true, Key: r.Key, Addr: r.Addr + uint64(off), Len: uint32(n), Operand: 1}
 }
 
-func TestDuplicateSendIsNotRunAndItsACKNamesNoRead(t *testing.T) {
+// rxe takes an ACK that comes among a Read's responses for the end of the Read.
+func TestNoACKOfASendFollowsAReadResponse(t *testing.T) {
 	withPeer(t, func(t *testing.T, p *peer, e *end) {
 		e.postRecv(8)
 		e.postRecv(8)
-		p.request(0, aSend, nil)
-		p.expectAnswer(wire.ACK, 0)
+		for range 2 {
+			p.request(0, aSend, nil)
+			p.expectAnswer(wire.ACK, 0)
+		}
 		p.request(1, wire.Packet{Op: wire.ReadRequest, Key: 0xbad, Addr: 0xbad}, nil)
 		p.expect(wire.ReadResponseOnly, 1)
 		p.request(0, aSend, nil)
-		if p.expectAnswer(wire.ACK, 0); len(e.received) != 1 {
+		if p.expectNothing(); len(e.received) != 1 {
 			t.Errorf("%d Receives completed", len(e.received))
 		}
+		p.request(2, aSend, nil)
+		p.expectAnswer(wire.ACK, 2)
+	})
+}
+
+// rxe would take the NAK for one about the later Read.
+func TestStrayReadOfADeadKeyDrawsNoNAKAtFirst(t *testing.T) {
+	withPeer(t, func(t *testing.T, p *peer, e *end) {
+		mr, region := e.expose(noise(8))
+		stray := access(wire.ReadRequest, region, 0, 8)
+		p.request(0, stray, nil)
+		p.expect(wire.ReadResponseOnly, 0)
+		e.do(verbs.SendWR{Op: verbs.OpLocalInv, MR: mr})
+		p.request(1, wire.Packet{Op: wire.ReadRequest}, nil)
+		p.expect(wire.ReadResponseOnly, 1)
+		for range 2 {
+			p.request(0, stray, nil)
+			p.expectNothing()
+		}
+		p.request(0, stray, nil)
+		p.expectAnswer(wire.NAKAccess, 0)
 	})
 }
 
 // Once Reads have taken the PSNs round, an ACK of the last Send would name a
 // packet that has not been carried out.
 func TestNoACKFromTheLastLap(t *testing.T) {
-	withPeer(t, func(t *testing.T, p *peer, e *end) {
+	withListener(t, nil, func(t *testing.T, p *peer, l verbs.Listener) {
+		p.holds = true
+		e := p.connect(l)
 		e.postRecv(0)
 		p.request(0, aSend, nil)
 		p.expectAnswer(wire.ACK, 0)

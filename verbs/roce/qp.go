@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -89,9 +90,10 @@ type qp struct {
 	peer         netip.Addr // never changes
 	peerQPN      uint32
 	ownKind      bool // the peer runs this package
-	peerHolds    bool // and a version that holds the packets after a gap
 	trafficClass uint8
 	route        route
+	idents       identTracker
+	doubted      time.Duration // when the peer was last asked for a packet that shows its count
 
 	cm   connection
 	req  requester
@@ -159,6 +161,10 @@ func (q *qp) receive(p *arrival) (first bool) {
 		return false
 	}
 	first = q.beginBatch()
+	if !q.ownKind && !q.idents.believes(p) {
+		q.doubt(p)
+		return first
+	}
 	if p.marked {
 		q.handleMark(p)
 	}
@@ -173,6 +179,23 @@ func (q *qp) receive(p *arrival) (first bool) {
 	}
 	q.route.heard(p.port)
 	return first
+}
+
+// doubt treats p as lost, since its ICRC fits only with an unlikely identification.
+// In case the peer's count has truly jumped, it first draws an ACK, which shows that.
+func (q *qp) doubt(p *arrival) {
+	if p.at-q.doubted >= minTimeout {
+		q.doubted = p.at
+		q.drawACK()
+	}
+	if s := &q.resp; !p.Op.Is(wire.Response) && !before(wire.Near(s.expected, p.PSN), s.expected) {
+		s.gap.saw(wire.Near(s.expected, p.PSN), p.at) // No later packet may come to reveal the gap.
+	}
+}
+
+// drawACK sends a Write whose PSN has been used. It is not carried out, but is acknowledged.
+func (q *qp) drawACK() {
+	q.sendOne(&wire.Packet{Op: wire.WriteOnly, QPN: q.peerQPN, PSN: q.req.oldest - 1, AckReq: true})
 }
 
 func (q *qp) endBatch(r *reader) {
@@ -221,7 +244,7 @@ func (q *qp) Transmit() soft.Progress {
 	}
 	unsent, progress, tooBig := q.flush(b)
 	if tooBig {
-		q.Fail(fmt.Errorf("roce: the path to %v does not carry packets with %d bytes of data; lower the MTU", q.peer, q.Attr.MTU))
+		q.Fail(fmt.Errorf("roce: %w: the path to %v does not carry packets with %d bytes of data; lower the MTU", verbs.ErrMTU, q.peer, q.Attr.MTU))
 	}
 	q.req.lent = noRequest
 	for i := len(unsent) - 1; i >= 0 && q.Failure() == nil; i-- {
@@ -257,6 +280,7 @@ func (q *qp) sendOne(p *wire.Packet) {
 func (q *qp) Abort(error) {
 	q.countDrops()
 	q.setBulk(false)
+	count(&q.nic.waiting, &q.req.waits, false)
 	q.alarm.stop()
 	q.reminder.stop()
 	q.req.gap.drop(q.nic)

@@ -35,6 +35,7 @@ type arrival struct {
 	port    uint16        // the UDP port that it came from
 	marked  bool          // it has a congestion mark
 	id      uint16        // the IPv4 identification that its ICRC implies
+	number  uint32        // counts the socket's packets
 	at      time.Duration // when its batch was read
 }
 
@@ -102,6 +103,7 @@ func (r *reader) split(d *packetio.Datagram) {
 		}
 		if p.id, ok = r.summer.Check(b, guess); ok {
 			guess = p.id
+			p.number++
 			r.dispatch(p)
 		}
 	}

@@ -51,7 +51,7 @@ func (q *qp) lost(now time.Duration) {
 	case r.rnrWait:
 	case r.sweep.active && r.sweep.reported != r.oldest:
 		r.sweep.reported = r.oldest
-	case r.sweep.active || !q.peerHolds:
+	case r.sweep.active || !q.ownKind:
 		q.goBack(now)
 	case again && p.reported != r.oldest: // the repair has begun to arrive
 		p.reported = r.oldest
@@ -94,7 +94,7 @@ func (q *qp) startRepair(n int, now time.Duration) {
 
 func (q *qp) startSweep() {
 	r := &q.req
-	r.sweep = sweep{active: q.peerHolds, until: r.fresh, reported: r.oldest}
+	r.sweep = sweep{active: q.ownKind, until: r.fresh, reported: r.oldest}
 	q.rewind(r.oldest)
 }
 
@@ -105,7 +105,7 @@ func (q *qp) goBack(now time.Duration) {
 		return // this news is older than the repeat
 	}
 	r.wentBack = now
-	if r.gap.isOpen() && !q.peerHolds {
+	if r.gap.isOpen() && !q.ownKind {
 		r.gap.drop(q.nic)
 	}
 	r.control.lost(now, r.inUse())

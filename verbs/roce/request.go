@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -83,10 +84,17 @@ func (n *nic) vet(from netip.Addr, m *wire.Message, l *listener) wire.Reason {
 	if err != nil {
 		return wire.NoResources
 	}
-	if mtu, err := l.provider.pathMTU(link); err != nil || m.MTU == 0 || m.MTU > mtu {
-		return wire.BadMTU
+	mtu, err := l.provider.pathMTU(link)
+	switch {
+	case err != nil:
+		l.queue.Warn(fmt.Errorf("roce: refused %v: %w: %w", from, verbs.ErrMTU, err))
+	case m.MTU != 0 && m.MTU <= mtu:
+		return 0
+	case m.GUID>>16 != ownGUID: // This package dials again with a smaller one.
+		l.queue.Warn(fmt.Errorf("roce: refused %v: %w: its packets have %d bytes of data, and this side takes %d on a link whose MTU is %d; "+
+			"give the interfaces at both ends the same MTU", from, verbs.ErrMTU, m.MTU, mtu, link))
 	}
-	return 0
+	return wire.BadMTU
 }
 
 // repeated answers a repeat of the REQ: with the REP if there is one, or else

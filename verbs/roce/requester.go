@@ -43,6 +43,8 @@ type requester struct {
 	used       int  // the PSNs in flight after the latest burst
 	bulk       bool // the queue pair is counted in nic.bulk
 
+	waits bool // and in nic.waiting
+
 	carriedFull bool // a full packet has got through, so the path was wide enough once
 
 	repair    repair
@@ -159,6 +161,7 @@ func (q *qp) addRequests(b *burst) {
 	if r.fresh != fresh {
 		r.rtt.start(t.timed+1, t.now, start == r.oldest)
 	}
+	count(&q.nic.waiting, &r.waits, true)
 	if q.alarm.deadline == 0 {
 		q.alarm.set(t.now, q.timeout())
 	}

@@ -17,8 +17,13 @@ type responder struct {
 
 	// acked is the PSN that an ACK names: the last packet of a Send or Write
 	// that was carried out. Naming a Read would let rxe complete it without data.
-	acked  uint32
-	canACK bool // acked is recent enough not to be taken for a later PSN, once they wrap
+	acked uint32
+
+	// canACK says that acked may be named. Once a Read has followed, the responses
+	// acknowledge it. An ACK among or after them would make rxe forget that it is
+	// inside a Read, and end the connection at the next response. This package
+	// takes such an ACK, unless it is so old that the PSNs have wrapped.
+	canACK bool
 
 	// The Send or Write whose first packet has come and whose last has not, if any.
 	message wire.Trait // Send, Write or 0
@@ -88,6 +93,7 @@ func (q *qp) handleRequest(p *arrival) {
 			q.executeHeld(psn, p.at)
 		}
 	case before(s.expected, psn):
+		q.Attr.OutOfOrder++
 		s.gap.saw(psn, p.at)
 		s.gap.hold(q.nic, p, psn, s.expected)
 	case p.Op.Is(wire.Send | wire.Write):
@@ -103,7 +109,7 @@ func (q *qp) handleRequest(p *arrival) {
 func (q *qp) reportGap() {
 	s := &q.resp
 	s.answer, s.gap.reported = max(s.answer, answerSequence), true
-	if !q.peerHolds {
+	if !q.ownKind {
 		s.gap.drop(q.nic)
 	}
 	q.Wake()
@@ -175,7 +181,7 @@ func (q *qp) execute(p *arrival) bool {
 		if used = q.executeRead(p); used == 0 {
 			return false
 		}
-		s.canACK = s.canACK && s.expected+used-s.acked < maxACKAge
+		s.canACK = s.canACK && q.ownKind && s.expected+used-s.acked < maxACKAge
 	}
 	s.expected += used
 	if last {

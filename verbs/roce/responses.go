@@ -19,6 +19,8 @@ type response struct {
 	end      uint32 // the packet after those that the peer last asked for
 	sent     uint32 // how many have been sent at least once
 
+	refused int // how often it was due again after its key had been invalidated
+
 	atomic bool
 	old    uint64 // an atomic's result
 
@@ -140,7 +142,7 @@ func (q *qp) repeatResponse(psn uint32, p *arrival) {
 		return
 	}
 	first, end := psn-r.psn, r.packets
-	if q.peerHolds && p.Op == wire.ReadRequest && p.Len <= soft.MaxMessage { // it may lack only a part
+	if q.ownKind && p.Op == wire.ReadRequest && p.Len <= soft.MaxMessage { // it may lack only a part
 		end = min(first+q.packets(int(p.Len)), r.packets)
 		if r.next < r.sent { // and has just asked for another
 			first, end = min(first, r.next), max(end, r.end)
@@ -214,6 +216,9 @@ func (q *qp) addResponse(b *burst, r *response) {
 	}
 }
 
+// insistence is how many repeats of a Read show that the peer lacks its responses.
+const insistence = 3
+
 // revoked abandons a Read whose key has been invalidated since it came.
 func (q *qp) revoked(b *burst, r *response, err error) {
 	s := &q.resp
@@ -222,8 +227,14 @@ func (q *qp) revoked(b *burst, r *response, err error) {
 	if r.sent == r.packets {
 		// This may be a stray copy of a Read that completed long ago. Only the
 		// peer knows: it ignores the NAK if so, and hangs up if not.
-		nak := q.acknowledgement(psn, wire.NAKAccess)
-		b.add(&nak, 0)
+		//
+		// But rxe takes any NAK for one about the Read that it is inside. So while
+		// there is a later Read, another implementation must first insist.
+		r.refused++
+		if q.ownKind || r == s.at(s.count-1) || r.refused >= insistence {
+			nak := q.acknowledgement(psn, wire.NAKAccess)
+			b.add(&nak, 0)
+		}
 		return
 	}
 	s.cursor = s.count

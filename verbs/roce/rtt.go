@@ -8,6 +8,9 @@ const (
 
 	// maxBackoff is the longest, in units of Config.ACKTimeout.
 	maxBackoff = 16
+
+	// turnTime is how long a busy host may take over one connection's packets.
+	turnTime = 400 * time.Microsecond
 )
 
 // An rttEstimator times a few packets in each round trip, and keeps the mean
@@ -84,12 +87,18 @@ func (c *controller) leastTimeout() time.Duration {
 }
 
 // timeout is how long to wait for progress before the next probe.
+//
+// A connection's own round trips say nothing of a crowd that has only just become
+// busy. The packets of all the connections that wait on one socket stand in the same
+// queues, so each allows time for the others. Without that, they would all
+// probe, and their probes would lengthen those queues.
 func (q *qp) timeout() time.Duration {
 	r := &q.req
 	t, limit := q.cfg.ACKTimeout, maxBackoff*q.cfg.ACKTimeout
 	if r.rtt.mean != 0 {
 		t = r.rtt.mean + max(4*r.rtt.deviation, r.rtt.mean/2, r.control.leastTimeout())
 	}
+	t = max(t, time.Duration(q.nic.waiting.Load())*turnTime)
 	for i := 0; i < r.backoff && t < limit; i++ {
 		t *= 2
 	}

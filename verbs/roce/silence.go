@@ -100,9 +100,8 @@ func (q *qp) inquire() {
 	}
 	r.answered, r.inquired = false, true
 
-	// A Write whose PSN has been used is not carried out, but is acknowledged.
 	if q.oldestSize() > wire.MinMTU {
-		q.sendOne(&wire.Packet{Op: wire.WriteOnly, QPN: q.peerQPN, PSN: r.oldest - 1, AckReq: true})
+		q.drawACK()
 	}
 
 	// A restarted peer cannot answer the packets of a connection that it does not

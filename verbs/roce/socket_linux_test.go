@@ -2,9 +2,12 @@ package roce_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"net"
 	"net/netip"
+	"os"
+	"os/exec"
 	"runtime"
 	"syscall"
 	"testing"
@@ -13,6 +16,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
+	"golang.org/x/sys/unix"
 )
 
 // defaultLimit is net.core.rmem_max as Linux ships it.
@@ -133,5 +137,79 @@ func TestNoAllocation(t *testing.T) {
 	})
 	if allocs != 0 {
 		t.Errorf("%v allocations for a Write, a Read and a Send", allocs)
+	}
+}
+
+// A server's reply cache knows a client by its address.
+func TestLoopbackClientKeepsItsAddress(t *testing.T) {
+	l := listen(t, roce.New(nil), freeAddr())
+	var from [2]netip.Addr
+	for i := range from {
+		client, server := connect(t, roce.New(nil), l)
+		from[i] = server.Info().RemoteAddr.Addr()
+		client.Close()
+		server.Close()
+	}
+	if from[0] != from[1] {
+		t.Errorf("the client came from %v and then from %v", from[0], from[1])
+	}
+}
+
+// inOwnNetwork runs the test again in a new network namespace, and reports whether
+// this is that run.
+func inOwnNetwork(t *testing.T) bool {
+	const mark = "ROCE_TEST_OWN_NETWORK"
+	if os.Getenv(mark) != "" {
+		return true
+	}
+	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$", "-test.timeout=1m")
+	cmd.Env = append(os.Environ(), mark+"=1")
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags:  syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET,
+		UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}},
+	}
+	out, err := cmd.CombinedOutput()
+	if cmd.Process == nil {
+		t.Skipf("this user cannot make a network namespace: %v", err)
+	}
+	if err != nil {
+		t.Errorf("%v: %s", err, out)
+	}
+	return false
+}
+
+// setInterface makes an ioctl about a link.
+func setInterface(t *testing.T, name string, request uint, fill func(*unix.Ifreq)) {
+	fd, req := must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)), must(unix.NewIfreq(name))
+	defer unix.Close(fd)
+	fill(req)
+	check(t, unix.IoctlIfreq(fd, request, req))
+}
+
+func TestWildcardListenerFollowsAddresses(t *testing.T) {
+	if !inOwnNetwork(t) {
+		return
+	}
+	setInterface(t, "lo", unix.SIOCSIFFLAGS, func(r *unix.Ifreq) { r.SetUint16(unix.IFF_UP) })
+	l := listen(t, roce.New(nil), ":20049")
+	setInterface(t, "lo:1", unix.SIOCSIFADDR, func(r *unix.Ifreq) { check(t, r.SetInet4Addr([]byte{192, 0, 2, 2})) })
+	p := roce.New(&roce.Config{Source: netip.MustParseAddr("127.0.0.2")})
+	for p.Probe(t.Context(), serverAddr) != nil { // until the listener has heard of the address
+		runtime.Gosched()
+	}
+	for {
+		client, result := dial(t, p, serverAddr)
+		ctx, cancel := context.WithCancel(t.Context())
+		go func() {
+			if <-result != nil { // It has the socket, and not yet the port.
+				cancel()
+			}
+		}()
+		request, err := l.Accept(ctx)
+		cancel()
+		if client.Close(); err == nil {
+			request.Reject()
+			return
+		}
 	}
 }

@@ -1,6 +1,9 @@
 package roce
 
-import "time"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // The congestion window is not the only limit on a requester. RoCE has no flow
 // control, and what does not fit the receiver's socket is lost. So a requester
@@ -62,14 +65,18 @@ func (r *requester) inUse() float64 {
 }
 
 // setBulk notes whether the queue pair is among those that share the socket.
-func (q *qp) setBulk(bulk bool) {
-	if bulk == q.req.bulk {
+func (q *qp) setBulk(bulk bool) { count(&q.nic.bulk, &q.req.bulk, bulk) }
+
+// count puts a queue pair into one of its NIC's totals, or takes it out. counted
+// says whether it is in.
+func count(total *atomic.Int32, counted *bool, want bool) {
+	switch {
+	case want == *counted:
 		return
+	case want:
+		total.Add(1)
+	default:
+		total.Add(-1)
 	}
-	q.req.bulk = bulk
-	if bulk {
-		q.nic.bulk.Add(1)
-	} else {
-		q.nic.bulk.Add(-1)
-	}
+	*counted = want
 }

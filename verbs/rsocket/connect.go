@@ -19,11 +19,11 @@ import (
 // cut gives another error. Close waits up to five seconds for what was written
 // to reach the peer, and returns an error if it may not have.
 func Dial(ctx context.Context, p verbs.Provider, addr string) (net.Conn, error) {
-	qp, err := p.Resolve(ctx, addr, streamQP)
-	if err != nil {
-		return nil, opError("dial", nil, nil, err)
-	}
-	c, err := open(ctx, qp)
+	var c *conn
+	err := verbs.Dial(ctx, p, addr, streamQP, func(ctx context.Context, qp verbs.QP) (err error) {
+		c, err = open(ctx, qp)
+		return err
+	})
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}

@@ -222,6 +222,9 @@ func (h *host) Interfaces() ([]packetio.Interface, error) {
 	return []packetio.Interface{{Prefix: netip.PrefixFrom(h.addr, h.addr.BitLen()), MTU: h.net.cfg.MTU}}, nil
 }
 
+// Watch has nothing to tell, since a host keeps its one address.
+func (*host) Watch(func()) (stop func(), err error) { return func() {}, nil }
+
 func (h *host) Random() uint32 {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()

@@ -196,7 +196,7 @@ func TestBridgeHealth(t *testing.T) {
 }
 
 // A program that the bridge does not know gets --max-reply for its reply.
-func TestBridgeNamesTheFlagOfALimit(t *testing.T) {
+func TestBridgeNamesALimit(t *testing.T) {
 	l, err := xprt.Listen(t.Context(), iwarp.New(nil), "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
@@ -212,7 +212,7 @@ func TestBridgeNamesTheFlagOfALimit(t *testing.T) {
 	if stat, err := nullOverTCP(url, 400000); err != nil || stat != rpcmsg.SystemErr {
 		t.Errorf("status %d, %v", stat, err)
 	}
-	if res := stop(); !strings.Contains(res.stderr, "--max-reply") {
+	if res := stop(); !strings.Contains(res.stderr, "MaxReply") {
 		t.Errorf("%+v", res)
 	}
 	url, _ = startBridge(t, "tcp://:0", to, "--max-reply", "3M")
@@ -246,9 +246,13 @@ func TestBridgeUsage(t *testing.T) {
 		"--listen tcp:// --to tcp://127.0.0.1":  "must be rdma://",
 		"--listen tcp:// --to rdma://":          "names no host",
 		"--listen tcp://:99999 --to rdma://::1": "not a number up to 65535",
+		both + "--listen rdma://":               "add --allow",
+		both + "--listen rdma://192.0.2.1":      "--allow 0.0.0.0/0,::/0",
+		both + "--listen tcp://[::]":            "is not on loopback",
+		both + "--listen tcp://0.0.0.0:0":       "is not on loopback",
 		both + "extra":                          "unexpected argument",
 		both + "--allow nfs1":                   "not an IP address",
-		both + "--allow=":                       "not an IP address",
+		both + "--allow=":                       "names no client",
 		both + "--allow 10.0.0.0/33":            "not an IP address",
 		both + "--route mount":                  "PROGRAM=HOST:PORT",
 		both + "--route mount=127.0.0.1":        "a host and a port",

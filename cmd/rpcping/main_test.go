@@ -93,7 +93,7 @@ func TestBadUsage(t *testing.T) {
 		"--provider roce nfs":          "missing put, get or ls",
 		"nfs copy a b":                 "put, get or ls",
 		"nfs put a":                    "missing ADDR:/EXPORT/NAME",
-		"nfs put a b":                  "write ADDR:/EXPORT/NAME",
+		"nfs put a b":                  "write HOST:/EXPORT/NAME",
 		"nfs put 127.0.0.1:/e/f a":     "wrong way round",
 		"nfs get a 127.0.0.1:/e/f":     "wrong way round",
 		"nfs get 127.0.0.1:/e/ a":      "names a directory",

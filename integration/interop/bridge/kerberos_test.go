@@ -164,7 +164,7 @@ func TestKerberos(t *testing.T) {
 		t.Run("TCPToRDMA", func(t *testing.T) {
 			// Stopped in the middle of a Read, knfsd can destroy its queue pair with its own MRs still out.
 			g.AllowWarning("ib_destroy_qp_user", "svc_rdma_free", "nfsd_destroy_serv")
-			bridge := startBridge(t, host, "--listen", "tcp://"+g.Host, "--rpcbind", "--to", "rdma://"+g.Addr+"?provider="+g.Provider)
+			bridge := startBridge(t, host, "--listen", "tcp://"+g.Host, "--rpcbind", "--allow", g.Addr, "--to", "rdma://"+g.Addr+"?provider="+g.Provider)
 			everyFlavor(t, g, "tcp")
 
 			m, dir := mountKerberos(t, g, "tcp", "3", "krb5i")

@@ -26,7 +26,7 @@ func startBridge(t *testing.T, host *lab.Host, flags ...string) *lab.Process {
 
 // frontFor is the flags of a bridge that a guest mounts with no port options.
 func frontFor(g *lab.Guest) []string {
-	return []string{"--listen", "rdma://" + g.Host + "?provider=" + g.Provider, "--listen", "tcp://" + g.Host, "--rpcbind"}
+	return []string{"--listen", "rdma://" + g.Host + "?provider=" + g.Provider, "--listen", "tcp://" + g.Host, "--rpcbind", "--allow", g.Addr}
 }
 
 // wantVersion checks which version a mount has come to.

@@ -4,9 +4,12 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,7 +19,11 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	"golang.org/x/net/dns/dnsmessage"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/service"
+	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
@@ -55,17 +62,17 @@ func only(name string, programs ...uint32) answerer {
 	}
 }
 
-func serveTCP(t *testing.T, h xprt.Handler) (netip.AddrPort, *stream.Server) {
+func serveTCP(t *testing.T, h xprt.Handler) netip.AddrPort {
 	l, s := must(net.Listen("tcp", anyPort)), &stream.Server{Handler: h}
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = s.Serve(l) })
 	t.Cleanup(func() { _ = s.Close(); serving.Wait() })
-	return tcpAddr(l.Addr()), s
+	return service.TCPAddr(l.Addr())
 }
 
 // A rig is a running bridge with an RDMA listener and a TCP one, and its log.
 type rig struct {
-	*Bridge
+	*bridge
 	stop func() error
 
 	mu     sync.Mutex
@@ -91,28 +98,42 @@ func (r *rig) waitFor(part string) {
 	_, r.log, _ = strings.Cut(r.log, part)
 }
 
-// config has a host that runs no rpcbind, and a server's host that runs none.
-func (r *rig) config(to netip.AddrPort) Config {
+// newRig has a host that runs no rpcbind, and a server's host that runs none.
+func newRig(to string) *rig {
+	r := new(rig)
 	r.logged.L = &r.mu
-	return Config{
-		Listen: []Endpoint{{iwarp.New(nil), anyPort}, {nil, anyPort}}, To: Endpoint{nil, to.String()},
-		Allow: new(AllowList), RDMA: new(xprt.Server), TCP: new(stream.Server), Client: new(xprt.Config),
-		Stall: time.Hour, Drain: time.Hour, Log: slog.New(slog.NewTextHandler(r, nil)),
-		hostRpcbind: rpcbind.Client{Dial: func(context.Context, string) (net.Conn, error) { return nil, errors.New("none runs") }},
-		rpcbindPort: "0", tick: 5 * time.Millisecond,
-	}
+	logger := slog.New(slog.NewTextHandler(r, nil))
+	r.bridge = &bridge{to: service.Endpoint{Addr: to}, client: new(xprt.Config), stall: time.Hour, Service: &service.Service{
+		Listen:      []service.Endpoint{{Provider: iwarp.New(nil), Addr: anyPort}, {Addr: anyPort}},
+		RDMA:        new(xprt.Server),
+		TCP:         &stream.Server{Telemetry: xprt.Telemetry{Logger: logger}},
+		Drain:       time.Hour,
+		Log:         logqueue.New(logger),
+		HostRpcbind: rpcbind.Client{Dial: func(context.Context, string) (net.Conn, error) { return nil, errors.New("none runs") }},
+		RpcbindPort: "11111",
+		Tick:        5 * time.Millisecond,
+	}}
+	return r
 }
 
-func start(t *testing.T, to netip.AddrPort, change func(*Config)) *rig {
-	r := new(rig)
-	cfg := r.config(to)
-	if change != nil {
-		change(&cfg)
+// allow writes the allow-list's file, and reads it.
+func allow(t *testing.T, b *bridge, text string) {
+	if b.Allow.File == "" {
+		b.Allow.File = filepath.Join(t.TempDir(), "allow")
 	}
-	r.Bridge = must(Open(t.Context(), cfg))
+	must(0, os.WriteFile(b.Allow.File, []byte(text), 0o600))
+	must(b.Allow.Load())
+}
+
+func start(t *testing.T, to netip.AddrPort, change func(*bridge)) *rig {
+	r := newRig(to.String())
+	if change != nil {
+		change(r.bridge)
+	}
+	must(0, r.open(t.Context()))
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
-	go func() { ended <- r.Run(ctx) }()
+	go func() { ended <- r.run(ctx) }()
 	r.stop = sync.OnceValue(func() error { cancel(); return <-ended })
 	t.Cleanup(func() {
 		if err := r.stop(); err != nil {
@@ -122,7 +143,7 @@ func start(t *testing.T, to netip.AddrPort, change func(*Config)) *rig {
 	return r
 }
 
-func dialListener(t *testing.T, l Listener, cfg *xprt.Config) (c client, err error) {
+func dialListener(t *testing.T, l service.Listener, cfg *xprt.Config) (c client, err error) {
 	if l.Provider == nil {
 		c, err = xprt.DialTCP(t.Context(), nil, l.Addr, cfg)
 	} else {
@@ -148,8 +169,8 @@ func call(c client, program, version, procedure uint32) string {
 
 func TestFindingMount(t *testing.T) {
 	const export = 5
-	mountd, _ := serveTCP(t, only("mountd..", mountProgram))
-	routed, _ := serveTCP(t, only("routed..", mountProgram))
+	mountd := serveTCP(t, only("mountd..", cli.MountProgram))
+	routed := serveTCP(t, only("routed..", cli.MountProgram))
 	var responder rpcbind.Responder
 	l := must(net.Listen("tcp", anyPort))
 	go func() { _ = responder.Serve(t.Context(), l) }()
@@ -158,29 +179,31 @@ func TestFindingMount(t *testing.T) {
 		name       string
 		server     answerer
 		registered func(*rig) netip.AddrPort
-		routes     map[uint32]Route
+		routes     map[uint32]route
 		want, log  string
 	}{
-		{name: "at the server's port", server: only("both", nfsProgram, mountProgram), want: "0both"},
-		{name: "through rpcbind", server: only("nfs.", nfsProgram), want: "0mountd.."},
-		{name: "by a route", server: only("both", nfsProgram, mountProgram), routes: map[uint32]Route{mountProgram: {Addr: routed.String()}}, want: "0routed.."},
-		{name: "nowhere", server: only("nfs.", nfsProgram), registered: func(*rig) netip.AddrPort { return netip.AddrPort{} }, want: "1", log: "--route mount="},
-		{name: "at the bridge", server: only("nfs.", nfsProgram), registered: func(r *rig) netip.AddrPort { return r.Listeners[1].addr }, want: "1", log: "the bridge itself"},
+		{name: "at the server's port", server: only("both", cli.NFSProgram, cli.MountProgram), want: "0both"},
+		{name: "through rpcbind", server: only("nfs.", cli.NFSProgram), want: "0mountd.."},
+		{name: "by a route", server: only("both", cli.NFSProgram, cli.MountProgram), routes: map[uint32]route{cli.MountProgram: {addr: routed.String()}}, want: "0routed.."},
+		{name: "nowhere", server: only("nfs.", cli.NFSProgram), registered: func(*rig) netip.AddrPort { return netip.AddrPort{} }, want: "1", log: "--route mount="},
+		{name: "at the bridge", server: only("nfs.", cli.NFSProgram), registered: func(r *rig) netip.AddrPort { return r.Listeners[1].Bound }, want: "1", log: "the bridge itself"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			server, _ := serveTCP(t, c.server)
-			r := start(t, server, func(cfg *Config) { cfg.Routes, cfg.rpcbindPort = c.routes, strconv.Itoa(int(tcpAddr(l.Addr()).Port())) })
+			server := serveTCP(t, c.server)
+			r := start(t, server, func(cfg *bridge) {
+				cfg.routes, cfg.RpcbindPort = c.routes, strconv.Itoa(int(service.TCPAddr(l.Addr()).Port()))
+			})
 			addr, mappings := mountd, []rpcbind.Mapping(nil)
 			if c.registered != nil {
 				addr = c.registered(r)
 			}
 			if addr.IsValid() {
-				mappings = rpcbind.Mappings("tcp", addr, mountProgram, 3)
+				mappings = rpcbind.Mappings("tcp", addr, cli.MountProgram, 3)
 			}
 			if err := responder.Set(mappings); err != nil {
 				t.Fatal(err)
 			}
-			if got := call(must(dialListener(t, r.Listeners[1], nil)), mountProgram, 3, export); got != c.want {
+			if got := call(must(dialListener(t, r.Listeners[1], nil)), cli.MountProgram, 3, export); got != c.want {
 				t.Errorf("got %q, want %q", got, c.want)
 			}
 			r.waitFor(c.log)
@@ -192,7 +215,7 @@ func TestServerThatIgnoresVersions(t *testing.T) {
 	const stale, minorMismatch = "\x00\x00\x00\x46", "\x00\x00\x27\x25\x00\x00\x00\x00\x00\x00\x00\x00"
 	for compound, want := range map[string]uint32{stale: rpcmsg.ProgMismatch, minorMismatch: rpcmsg.Success} {
 		var compounds atomic.Int32
-		server, _ := serveTCP(t, answerer(func(_ context.Context, m rpcmsg.Method) (uint32, string) {
+		server := serveTCP(t, answerer(func(_ context.Context, m rpcmsg.Method) (uint32, string) {
 			if m.Procedure == 0 {
 				return rpcmsg.Success, ""
 			}
@@ -202,10 +225,10 @@ func TestServerThatIgnoresVersions(t *testing.T) {
 		for _, l := range start(t, server, nil).Listeners {
 			c := must(dialListener(t, l, nil))
 			before := compounds.Load()
-			if v3 := call(c, nfsProgram, 3, 0); v3 != "0" || compounds.Load() != before {
+			if v3 := call(c, cli.NFSProgram, 3, 0); v3 != "0" || compounds.Load() != before {
 				t.Errorf("%v: version 3 got %q", l, v3)
 			}
-			if v4 := call(c, nfsProgram, 4, 0); v4 != strconv.Itoa(int(want)) {
+			if v4 := call(c, cli.NFSProgram, 4, 0); v4 != strconv.Itoa(int(want)) {
 				t.Errorf("%v: version 4 got %q, want %d", l, v4, want)
 			}
 		}
@@ -213,31 +236,31 @@ func TestServerThatIgnoresVersions(t *testing.T) {
 }
 
 func TestAllowListGuardsEveryListener(t *testing.T) {
-	server, _ := serveTCP(t, only("nfs.", nfsProgram))
-	r := start(t, server, func(cfg *Config) {
+	server := serveTCP(t, only("nfs.", cli.NFSProgram))
+	r := start(t, server, func(cfg *bridge) {
 		cfg.Rpcbind = true
-		must(0, writeList(t, cfg.Allow, "127.0.0.1"))
+		allow(t, cfg, "127.0.0.1")
 	})
-	finder := rpcbind.Client{Addr: r.announcer.(*responder).listeners[0].Addr().String()}
+	finder := rpcbind.Client{Addr: net.JoinHostPort(hostOf(anyPort), r.RpcbindPort)}
 	for _, l := range r.Listeners {
-		if port, err := finder.Lookup(t.Context(), l.network(), nfsProgram, 3); err != nil || port != l.addr.Port() {
+		if port, err := finder.Lookup(t.Context(), l.Network(), cli.NFSProgram, 3); err != nil || port != l.Bound.Port() {
 			t.Errorf("the port of %v: %d, %v", l, port, err)
 		}
 	}
-	if port, err := finder.Lookup(t.Context(), "tcp", mountProgram, 3); err != nil || port != r.Listeners[1].addr.Port() {
+	if port, err := finder.Lookup(t.Context(), "tcp", cli.MountProgram, 3); err != nil || port != r.Listeners[1].Bound.Port() {
 		t.Errorf("the port of MOUNT: %d, %v", port, err)
 	}
 	once := &xprt.Config{Reconnects: xprt.ReconnectNever}
 	var clients []client
 	for _, l := range r.Listeners {
 		c := must(dialListener(t, l, once))
-		if got := call(c, nfsProgram, 3, 0); got != "0nfs." {
+		if got := call(c, cli.NFSProgram, 3, 0); got != "0nfs." {
 			t.Errorf("%v: %q", l, got)
 		}
 		clients = append(clients, c)
 	}
 
-	must(0, writeList(t, r.cfg.Allow, "192.0.2.0/24"))
+	allow(t, r.bridge, "192.0.2.0/24")
 	r.waitFor("no longer allowed")
 	for _, l := range r.Listeners {
 		if c, err := dialListener(t, l, once); err == nil {
@@ -245,70 +268,77 @@ func TestAllowListGuardsEveryListener(t *testing.T) {
 		}
 	}
 	for i, c := range clients {
-		if got := call(c, nfsProgram, 3, 0); got == "0nfs." {
+		if got := call(c, cli.NFSProgram, 3, 0); got == "0nfs." {
 			t.Errorf("client %d still gets replies", i)
 		}
 	}
-	if port, err := finder.Lookup(t.Context(), "tcp", mountProgram, 3); err == nil {
+	if port, err := finder.Lookup(t.Context(), "tcp", cli.MountProgram, 3); err == nil {
 		t.Errorf("rpcbind still gives a port, %d", port)
 	}
 	r.waitFor("127.0.0.1 is not in --allow")
 }
 
-func TestServerThatStallsAndDies(t *testing.T) {
+func TestServerThatStalls(t *testing.T) {
 	var frozen sync.RWMutex
-	server, s := serveTCP(t, answerer(func(context.Context, rpcmsg.Method) (uint32, string) {
+	server := serveTCP(t, answerer(func(context.Context, rpcmsg.Method) (uint32, string) {
 		frozen.RLock()
 		defer frozen.RUnlock()
 		return rpcmsg.Success, ""
 	}))
 	frozen.Lock()
-	r := start(t, server, func(cfg *Config) { cfg.Probe, cfg.Stall = true, 200*time.Millisecond })
-	if err := r.Health(t.Context()); err == nil || !strings.Contains(err.Error(), "--stall") {
+	r := start(t, server, func(cfg *bridge) { cfg.probe, cfg.stall = true, 200*time.Millisecond })
+	if err := r.health(t.Context()); err == nil || !strings.Contains(err.Error(), "--stall") {
 		t.Errorf("the health of a frozen server: %v", err)
 	}
 	r.waitFor("the server does not answer")
 	answered := make(chan string)
 	c := must(dialListener(t, r.Listeners[0], nil))
-	go func() { answered <- call(c, nfsProgram, 3, 0) }()
+	go func() { answered <- call(c, cli.NFSProgram, 3, 0) }()
 	r.waitFor("the server is stalling")
 	frozen.Unlock()
 	if got := <-answered; got != "0" {
 		t.Errorf("the call that waited got %q", got)
 	}
-	// On a busy machine a probe can be late at any time, so each state is waited for.
-	for r.Health(t.Context()) != nil {
-		time.Sleep(r.cfg.tick)
-	}
-	must(0, s.Close())
-	for r.Health(t.Context()) == nil {
-		time.Sleep(r.cfg.tick)
+}
+
+func TestHealthFollowsTheServer(t *testing.T) {
+	var down atomic.Bool
+	server := serveTCP(t, answerer(func(context.Context, rpcmsg.Method) (uint32, string) {
+		if down.Load() {
+			return rpcmsg.SystemErr, ""
+		}
+		return rpcmsg.Success, ""
+	}))
+	r := start(t, server, func(b *bridge) { b.probe = true })
+	for _, logged := range []string{"", "the server does not answer", "the server answers again"} {
+		r.waitFor(logged)
+		if err := r.health(t.Context()); (err != nil) != down.Load() {
+			t.Errorf("after %q: %v", logged, err)
+		}
+		down.Store(!down.Load())
 	}
 }
 
 func TestDrain(t *testing.T) {
 	for drain, finishes := range map[time.Duration]bool{time.Hour: true, time.Millisecond: false} {
 		arrived, finish := make(chan struct{}), make(chan struct{})
-		server, _ := serveTCP(t, answerer(func(context.Context, rpcmsg.Method) (uint32, string) {
+		server := serveTCP(t, answerer(func(context.Context, rpcmsg.Method) (uint32, string) {
 			arrived <- struct{}{}
 			<-finish
 			return rpcmsg.Success, ""
 		}))
-		r := start(t, server, func(cfg *Config) { cfg.Drain = drain })
+		r := start(t, server, func(cfg *bridge) { cfg.Drain = drain })
+		idle := must(net.Dial("tcp", r.Listeners[1].Addr))
+		defer idle.Close()
 		answered := make(chan string, 2)
 		for _, l := range r.Listeners {
 			c := must(dialListener(t, l, &xprt.Config{Reconnects: xprt.ReconnectNever}))
-			go func() { answered <- call(c, nfsProgram, 3, 0) }()
+			go func() { answered <- call(c, cli.NFSProgram, 3, 0) }()
 			<-arrived
 		}
 		go func() { _ = r.stop() }() // the cleanup checks it
 		if finishes {
-			for _, l := range r.Listeners { // the drain has begun once they are closed
-				for conn, err := net.Dial("tcp", l.Addr); err == nil; conn, err = net.Dial("tcp", l.Addr) {
-					conn.Close()
-					time.Sleep(time.Millisecond)
-				}
-			}
+			_, _ = idle.Read(make([]byte, 1)) // The drain begins by closing the idle connections.
 		} else {
 			must(0, r.stop())
 			r.waitFor("were cut off")
@@ -324,11 +354,73 @@ func TestDrain(t *testing.T) {
 
 func TestBridgeToItself(t *testing.T) {
 	l := must(net.Listen("tcp", anyPort))
-	addr := tcpAddr(l.Addr())
+	addr := service.TCPAddr(l.Addr())
 	l.Close()
-	cfg := new(rig).config(addr)
-	cfg.Listen[0], cfg.Listen[1] = Endpoint{nil, addr.String()}, cfg.Listen[0]
-	if _, err := Open(t.Context(), cfg); !errors.Is(err, errOwnAddress) {
+	r := newRig(addr.String())
+	r.Listen[1].Addr = addr.String()
+	if err := r.open(t.Context()); !errors.Is(err, errOwnAddress) {
 		t.Errorf("got %v", err)
+	}
+}
+
+// rotate makes every name give the next of two loopback addresses at each query, as
+// that of a clustered filer does.
+func rotate(t *testing.T, nodes [2]netip.Addr) {
+	var queries atomic.Uint32
+	answer := func(conn net.Conn) {
+		defer conn.Close()
+		buf := make([]byte, 512)
+		n, _ := conn.Read(buf)
+		var m dnsmessage.Message
+		if n < 2 || m.Unpack(buf[2:n]) != nil {
+			return
+		}
+		m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
+		if q := m.Questions[0]; q.Type == dnsmessage.TypeA {
+			node := &dnsmessage.AResource{A: nodes[queries.Add(1)%2].As4()}
+			m.Answers = []dnsmessage.Resource{{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: node}}
+		}
+		reply := must(m.Pack())
+		_, _ = conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...))
+	}
+	before := net.DefaultResolver
+	t.Cleanup(func() { net.DefaultResolver = before })
+	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		near, far := net.Pipe()
+		go answer(far)
+		return near, nil
+	}}
+}
+
+func TestNameStaysWithOneServer(t *testing.T) {
+	nodes := [2]netip.Addr{loopback.Addr(), loopback.Addr()}
+	if nodes[0] == nodes[1] {
+		t.Skip("needs several loopback addresses")
+	}
+	rotate(t, nodes)
+	for i, node := range nodes {
+		h := only(fmt.Sprint("nfs", i), cli.NFSProgram, cli.MountProgram)
+		tcp, rdma := &stream.Server{Handler: h}, &xprt.Server{Handler: h}
+		defer tcp.Close()
+		defer rdma.Close()
+		lt := must(net.Listen("tcp", netip.AddrPortFrom(node, 12049).String()))
+		lr := must(xprt.Listen(t.Context(), iwarp.New(nil), netip.AddrPortFrom(node, 12050).String()))
+		go func() { _ = tcp.Serve(lt) }()
+		go func() { _ = rdma.Serve(lr) }()
+	}
+	for _, to := range []service.Endpoint{{Addr: "filer.test.:12049"}, {Provider: iwarp.New(nil), Addr: "filer.test.:12050"}} {
+		r := start(t, netip.AddrPort{}, func(b *bridge) {
+			b.to, b.routes = to, map[uint32]route{cli.MountProgram: {addr: "filer.test.:12049"}}
+		})
+		answers := map[string]int{}
+		for i := range 6 {
+			c := must(dialListener(t, r.Listeners[i%2], nil))
+			answers[call(c, cli.MountProgram, 3, 0)]++
+			answers[call(c, cli.NFSProgram, 3, 0)]++
+		}
+		if answers["0nfs0"] != 12 && answers["0nfs1"] != 12 {
+			t.Errorf("to %v, the answers were %v", to, answers)
+		}
+		must(0, r.stop())
 	}
 }

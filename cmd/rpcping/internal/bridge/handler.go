@@ -5,6 +5,8 @@ import (
 	"net"
 	"slices"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/service"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
@@ -15,37 +17,37 @@ import (
 // handler returns what all listeners give their calls to. From the outside in,
 // that is the reply cache, the routes, the search for MOUNT, the check of
 // NFSv4, the watch for stalls, and the gateway to the server.
-func (b *Bridge) handler() xprt.Handler {
-	cfg := &b.cfg
-	bind := binding{nfsbind.New(&cfg.NFS)}
+func (b *bridge) handler() xprt.Handler {
+	bind := binding{nfsbind.New(&b.nfs)}
 	toTCP := func(addr string, dial func(context.Context, string) (net.Conn, error)) *stream.ToTCP {
-		g := &stream.ToTCP{Addr: addr, Dial: dial, Binding: bind, MaxMessage: cfg.RDMA.MaxMessage, Logger: cfg.Log}
-		b.closers = append(b.closers, g)
+		g := &stream.ToTCP{Addr: addr, Dial: dial, Binding: bind, MaxMessage: b.RDMA.MaxMessage, Logger: b.TCP.Telemetry.Logger}
+		b.gateways = append(b.gateways, g)
 		return g
 	}
 
 	var h xprt.Handler
-	if cfg.To.Provider == nil {
-		g := toTCP(cfg.To.Addr, b.dial)
+	if b.to.Provider == nil {
+		g := toTCP(b.to.Addr, b.dial)
 		g.DisconnectAll = true // a mount on the TCP side must ride out a restart of the server too
 		h = g
 	} else {
-		g := &stream.ToRDMA{Provider: cfg.To.Provider, Addr: cfg.To.Addr, Config: cfg.Client, Binding: bind, MaxReply: cfg.MaxReply}
-		b.closers, h = append(b.closers, g), g
+		g := &stream.ToRDMA{Provider: b.to.Provider, Addr: b.to.Addr, Config: b.client, Binding: bind, MaxReply: b.maxReply}
+		b.gateways, b.toRDMA = append(b.gateways, g), g
+		h = g
 	}
 	h = &versionCheck{next: b.watch.count(h)}
 
-	routes := map[uint32]xprt.Handler{mountProgram: mountSearch{h, toTCP(b.serverHost(), b.dialMountd)}}
-	for program, r := range cfg.Routes {
-		routes[program] = toTCP(r.Addr, b.dial)
+	routes := map[uint32]xprt.Handler{cli.MountProgram: mountSearch{h, toTCP(hostOf(b.to.Addr), b.dialMountd)}}
+	for program, r := range b.routes {
+		routes[program] = toTCP(r.addr, b.dial)
 	}
 	h = stream.Route(h, routes)
 
 	// The server's own cache cannot know a repeated call, which reaches it from a
 	// new port. Only an RDMA server behind TCP clients needs no help: it ignores ports.
-	hasRDMA := slices.ContainsFunc(cfg.Listen, func(e Endpoint) bool { return e.Provider != nil })
-	if hasRDMA && !cfg.NoCache {
-		h = drc.New(h, &drc.Config{Filter: nfsbind.NonIdempotent, MeterProvider: cfg.RDMA.Telemetry.MeterProvider})
+	hasRDMA := slices.ContainsFunc(b.Listen, service.Endpoint.IsRDMA)
+	if hasRDMA && !b.noCache {
+		h = drc.New(h, &drc.Config{Filter: nfsbind.NonIdempotent, MeterProvider: b.RDMA.Telemetry.MeterProvider})
 	}
 	return h
 }

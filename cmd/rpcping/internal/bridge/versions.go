@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
@@ -13,8 +14,8 @@ import (
 const verdictLife = 10 * time.Second
 
 var (
-	null4     = rpcmsg.Method{Program: nfsProgram, Version: 4, Procedure: 0}
-	compound4 = rpcmsg.Method{Program: nfsProgram, Version: 4, Procedure: 1}
+	null4     = rpcmsg.Method{Program: cli.NFSProgram, Version: 4, Procedure: 0}
+	compound4 = rpcmsg.Method{Program: cli.NFSProgram, Version: 4, Procedure: 1}
 )
 
 // A versionCheck speaks up for an NFSv3 server that ignores a call's version, as

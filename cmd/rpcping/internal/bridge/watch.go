@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/service"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
@@ -21,16 +24,16 @@ var errStopping = errors.New("the bridge is stopping")
 // A watch notices when the server stalls: from the clients' calls that wait for
 // it, and if asked, from NULL calls of its own.
 type watch struct {
-	*Bridge
+	*bridge
 	current atomic.Pointer[cohort]
 
 	// These belong to checkCalls.
 	earlier []*cohort
 	warned  time.Time // zero while no call is overdue
 
-	probed chan struct{} // closed once health is known
-	mu     sync.Mutex
-	health error
+	probed  chan struct{} // closed once trouble is known
+	mu      sync.Mutex
+	trouble error
 }
 
 // A cohort is the calls that began between two checks. Counting those costs a
@@ -40,8 +43,8 @@ type cohort struct {
 	ended   time.Time
 }
 
-func newWatch(b *Bridge) *watch {
-	w := &watch{Bridge: b, probed: make(chan struct{})}
+func newWatch(b *bridge) *watch {
+	w := &watch{bridge: b, probed: make(chan struct{})}
 	w.current.Store(new(cohort))
 	return w
 }
@@ -64,23 +67,28 @@ func (w *watch) checkCalls() {
 	w.earlier = append(slices.DeleteFunc(w.earlier, func(c *cohort) bool { return c.waiting.Load() == 0 }), last)
 	var overdue int64
 	for _, c := range w.earlier {
-		if now.Sub(c.ended) >= w.cfg.Stall {
+		if now.Sub(c.ended) >= w.stall {
 			overdue += c.waiting.Load()
 		}
 	}
 	switch {
 	case overdue > 0 && (w.warned.IsZero() || now.Sub(w.warned) >= remindEvery):
 		w.warned = now
-		w.cfg.Log.Warn("the server is stalling", "server", w.cfg.To.String(), "calls", overdue, "waited", now.Sub(w.earlier[0].ended).Round(w.cfg.tick))
+		waited := now.Sub(w.earlier[0].ended).Round(w.Tick)
+		w.log(slog.LevelWarn, "the server is stalling", slog.Int64("calls", overdue), slog.Duration("waited", waited))
 	case overdue == 0 && !w.warned.IsZero():
 		w.warned = time.Time{}
-		w.cfg.Log.Info("no call waits for the server any longer", "server", w.cfg.To.String())
+		w.log(slog.LevelInfo, "no call waits for the server any longer")
 	}
 }
 
-// Health returns why the server is not answering, or nil. It needs Config.Probe,
+func (w *watch) log(level slog.Level, message string, attrs ...slog.Attr) {
+	w.Log.Log(level, message, append(attrs, slog.String("server", w.to.String()))...)
+}
+
+// health returns why the server is not answering, or nil. It needs b.probe,
 // and waits only for the first probe.
-func (b *Bridge) Health(ctx context.Context) error {
+func (b *bridge) health(ctx context.Context) error {
 	select {
 	case <-b.watch.probed:
 	case <-ctx.Done():
@@ -88,7 +96,7 @@ func (b *Bridge) Health(ctx context.Context) error {
 	}
 	b.watch.mu.Lock()
 	defer b.watch.mu.Unlock()
-	return b.watch.health
+	return b.watch.trouble
 }
 
 // setHealth reports whether the server has gone from answering to not, or back.
@@ -100,7 +108,7 @@ func (w *watch) setHealth(err error) (changed bool) {
 	default:
 		close(w.probed)
 	}
-	changed, w.health = (err == nil) != (w.health == nil), err
+	changed, w.trouble = (err == nil) != (w.trouble == nil), err
 	return changed
 }
 
@@ -124,7 +132,7 @@ func (w *watch) probeUntil(ctx context.Context) {
 	defer w.setHealth(errStopping)
 
 	probe := func() {
-		limited, cancel := context.WithTimeout(ctx, w.cfg.Stall)
+		limited, cancel := context.WithTimeout(ctx, w.stall)
 		defer cancel()
 		var err error
 		if conn == nil {
@@ -134,34 +142,38 @@ func (w *watch) probeUntil(ctx context.Context) {
 			err = callNull(limited, conn)
 		}
 		if errors.Is(err, context.DeadlineExceeded) {
-			err = fmt.Errorf("no reply to a NULL call within %v (--stall)", w.cfg.Stall)
+			err = fmt.Errorf("no reply to a NULL call within %v (--stall)", w.stall)
 		}
-		switch server := w.cfg.To.String(); {
+		switch {
 		case ctx.Err() != nil:
 		case err != nil:
-			if w.setHealth(fmt.Errorf("the server at %s does not answer: %w", server, err)) {
-				w.cfg.Log.Warn("the server does not answer", "server", server, "cause", err.Error())
+			if w.setHealth(fmt.Errorf("the server at %s does not answer: %w", w.to, err)) {
+				w.log(slog.LevelWarn, "the server does not answer", service.Cause(err))
 			}
 			hangUp()
 		case w.setHealth(nil):
-			w.cfg.Log.Info("the server answers again", "server", server)
+			w.log(slog.LevelInfo, "the server answers again")
 		}
 	}
 	probe()
-	every(ctx, w.cfg.tick, probe)
+	service.Every(ctx, w.Tick, probe)
 }
 
 func (w *watch) connect(ctx context.Context) (client, error) {
 	// One reconnect covers a server that has merely closed the connection.
 	cfg := &xprt.Config{Credits: 1, Reconnects: 1}
-	if w.cfg.To.Provider == nil {
-		c, err := xprt.DialTCP(ctx, w.dialPlain, w.cfg.To.Addr, cfg)
+	if w.to.Provider == nil {
+		c, err := xprt.DialTCP(ctx, w.dialPlain, w.to.Addr, cfg)
 		if err != nil {
 			return nil, err
 		}
 		return c, nil
 	}
-	c, err := xprt.Dial(ctx, w.cfg.To.Provider, w.cfg.To.Addr, cfg)
+	addr, err := w.rdmaServer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	c, err := xprt.Dial(ctx, w.to.Provider, addr, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -171,7 +183,7 @@ func (w *watch) connect(ctx context.Context) (client, error) {
 // callNull takes a refusal of the program or its version for a sign of life. It
 // does not take SYSTEM_ERR, which is how another bridge says that its server is down.
 func callNull(ctx context.Context, c client) error {
-	call := rpcmsg.Call{XID: c.NextXID(), Method: rpcmsg.Method{Program: nfsProgram, Version: 3}}
+	call := rpcmsg.Call{XID: c.NextXID(), Method: rpcmsg.Method{Program: cli.NFSProgram, Version: 3}}
 	reply, err := c.RoundTrip(ctx, &xprt.Call{Msg: call.Append(nil), MaxReply: rpcmsg.MaxReplyHeader})
 	if err != nil {
 		return err

@@ -3,7 +3,11 @@ package cli
 import (
 	"context"
 	"errors"
+	"os/signal"
 	"strings"
+	"syscall"
+
+	"github.com/xprtrdma/xprtrdma/internal/address"
 )
 
 // A Command is one of rpcping's commands.
@@ -14,7 +18,11 @@ type Command struct {
 	About    string   // paragraphs for --help and the man page, at most 80 columns wide
 	Examples []string // whole command lines
 	Role     role
-	Metrics  bool // it takes --metrics, and calls announceMetrics once it is ready
+	Metrics  bool // it takes --metrics, and calls AnnounceMetrics once it is ready
+
+	// Reloads says that the command handles SIGHUP. Otherwise a terminal that goes
+	// away interrupts it as Ctrl-C does, except under nohup.
+	Reloads bool
 
 	// Setup declares the command's own flags, and returns what runs it once
 	// they are parsed. It must do nothing else.
@@ -29,7 +37,7 @@ type Command struct {
 // trace file is closed then.
 type RunFunc func(ctx context.Context, e *Env, args []string) error
 
-// A Role says which of the common flags a command takes.
+// A role says which of the common flags a command takes.
 type role int
 
 const (
@@ -52,6 +60,11 @@ func (c *Command) flags(e *Env) (*Flags, RunFunc) {
 func (c *Command) execute(ctx context.Context, e *Env, run RunFunc, operands []string) error {
 	if c.Role == Offline {
 		return run(ctx, e, operands)
+	}
+	if !c.Reloads && !signal.Ignored(syscall.SIGHUP) {
+		var stop context.CancelFunc
+		ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
+		defer stop()
 	}
 	if err := e.start(ctx, operands); err != nil {
 		return err
@@ -85,7 +98,20 @@ func AddrArg(args []string) (string, error) {
 	if err := WantArgs(args, "ADDR"); err != nil {
 		return "", err
 	}
-	return parseAddr(args[0])
+	addr, err := address.Peer(args[0], address.RDMAPort)
+	if err != nil {
+		return "", Usagef("%w", err)
+	}
+	return addr, nil
+}
+
+// ParseListenAddr parses the address of an RDMA listener.
+func ParseListenAddr(s string) (string, error) {
+	addr, err := address.Listen(s, address.RDMAPort)
+	if err != nil {
+		return "", Usagef("%w", err)
+	}
+	return addr, nil
 }
 
 // CommandNames lists the program's commands other than the default one.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/telemetry"
@@ -36,7 +37,7 @@ type Env struct {
 	TraceFile           string
 	MetricsAddr         string
 	Slow                time.Duration
-	Verbose, propagate  bool
+	verbose, propagate  bool
 	InlineSize, Credits int // 0 for the library's default
 }
 
@@ -48,13 +49,13 @@ func (e *Env) declareFlags(fs *Flags, r role) {
 	common := newFlagSet()
 	e.Timeout = defaultTimeout
 	if r >= Listens {
-		name := common.Choice("provider", "auto", ProviderNames, "the provider's `NAME`: auto, roce, iwarp or ibv")
+		name := common.Choice("provider", "auto", provider.Names(), "the provider's `NAME`: "+strings.Join(provider.Names(), ", "))
 		credits := common.Count("credits", 0, 1, 4096, "allow `N` calls in flight on a connection (default 128; a server's, 64)")
 		inline := common.Size("inline-size", 0, rpcrdma.MinInline, rpcrdma.MaxInline, "the longest Send in `BYTES`, a multiple of 1k (default 8k)")
 		common.StringVar(&e.TraceFile, "trace", "", "write every span to `FILE`, one JSON object a line")
 		slow := common.Duration("slow", 0, time.Nanosecond, "record every call, and trace those that take this `DURATION` or fail")
 		common.BoolVar(&e.propagate, "propagate", false, "make one trace of a call's two ends, if the peer asks for that too")
-		common.BoolVar(&e.Verbose, "verbose", false, "log connection events to standard error")
+		common.BoolVar(&e.verbose, "verbose", false, "log connection events to standard error")
 		common.BoolVar(&e.ProviderConfig.NoPolling, "no-polling", false, "never poll before sleeping")
 		common.BoolVar(&e.ProviderConfig.CRC, "crc", false, "iwarp: ask for CRC32c on every frame")
 		common.BoolVar(&e.ProviderConfig.NoWindows, "no-windows", false, "ibv: register for each call, without memory windows")
@@ -104,12 +105,18 @@ func (e *Env) start(ctx context.Context, args []string) (err error) {
 		Propagate:      e.propagate,
 		Lossless:       e.TraceFile != "",
 	}
-	if e.Verbose {
-		e.Telemetry.Logger = slog.New(slog.NewTextHandler(e.Stderr, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	} else if e.Slow > 0 { // for the calls that hang
-		e.Telemetry.Logger = slog.New(slog.NewTextHandler(e.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	if e.verbose || e.Slow > 0 { // The second is for the calls that hang.
+		e.Telemetry.Logger = e.Logger(slog.LevelWarn)
 	}
 	return nil
+}
+
+// Logger logs to standard error from level up, or with --verbose everything.
+func (e *Env) Logger(level slog.Level) *slog.Logger {
+	if e.verbose {
+		level = slog.LevelDebug
+	}
+	return slog.New(slog.NewTextHandler(e.Stderr, &slog.HandlerOptions{Level: level}))
 }
 
 func sameFile(a, b string) bool {
@@ -190,5 +197,3 @@ func DescribeProvider(info verbs.Info) string {
 	}
 	return fmt.Sprintf("%s (%s)", info.Provider.Name(), OneLine(info.Note))
 }
-
-var ProviderNames = []string{"auto", "roce", "iwarp", "ibv"}

@@ -33,28 +33,6 @@ func TestParseProgram(t *testing.T) {
 	}, "", "nsf", "-1", "4294967296", "0x")
 }
 
-func TestParseAddr(t *testing.T) {
-	checkParser(t, parseAddr, map[string]string{
-		"nfs1": "nfs1:20049", "nfs1.example.:1": "nfs1.example.:1", "192.0.2.2": "192.0.2.2:20049", " 192.0.2.2:02049 ": "192.0.2.2:2049",
-		"::1": "[::1]:20049", "[::1]": "[::1]:20049", "[::1]:7": "[::1]:7", "2001:db8::2:7": "[2001:db8::2:7]:20049", "fe80::1%eth0": "[fe80::1%eth0]:20049",
-		"rdma://nfs1": "nfs1:20049", "NFS://nfs1:7/export": "nfs1:7", "nfs://nfs1:/export": "nfs1:20049", "nfs://[fe80::1%25eth0]/": "[fe80::1%eth0]:20049",
-	}, "", ":7", "nfs1:", "nfs1:0", "nfs1:65536", "nfs1:-1", "nfs1:nfs", "[::1", "[::1]7", "[nfs1]", "::1:20049", "a:b:c", "192.0.2.256", "20049",
-		"nfs1:/export", "tcp://nfs1", "a b", "root@nfs1", "a\nb")
-	checkParser(t, ParseListenAddr, map[string]string{
-		"": ":20049", ":0": ":0", "7": ":7", "0.0.0.0": "0.0.0.0:20049", "::": "[::]:20049", "rdma://:7": ":7",
-	}, "70000", ":x")
-}
-
-func TestParseRemote(t *testing.T) {
-	checkParser(t, func(s string) (string, error) {
-		addr, path, err := ParseRemote(s, RDMAPort)
-		return addr + " " + path, err
-	}, map[string]string{
-		"nfs1:/e/f": "nfs1:20049 /e/f", "nfs1:7:/e/a:/b c%20?": "nfs1:7 /e/a:/b c%20?", "[::1]:/f": "[::1]:20049 /f", "[::1]:7:/f": "[::1]:7 /f", "nfs1://e/f": "nfs1:20049 //e/f",
-		"nfs://nfs1/e/a%20b": "nfs1:20049 /e/a b", "nfs://[::1]:7/e/": "[::1]:7 /e/", "nfs://nfs1:/e/f": "nfs1:20049 /e/f",
-	}, "nfs1", "nfs1:f", "/e/f", ":/e/f", "./a:/b", "nfs://nfs1/f?version=4", "nfs://nfs1/100%", "nfs:///f")
-}
-
 func TestFabricFlags(t *testing.T) {
 	e := new(Env)
 	fs := newFlagSet()

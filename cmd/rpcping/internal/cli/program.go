@@ -18,7 +18,7 @@ const (
 // A program is an RPC program that rpcping knows by name.
 type program struct {
 	number  uint32
-	Version uint32   // the default one
+	version uint32   // the default one
 	names   []string // the first is the one printed
 }
 
@@ -32,7 +32,7 @@ var programs = []program{
 	{testprog.Program, testprog.Version, []string{"test"}},
 }
 
-func FindProgram(number uint32) (program, bool) {
+func findProgram(number uint32) (program, bool) {
 	for _, p := range programs {
 		if p.number == number {
 			return p, true
@@ -65,7 +65,7 @@ func ParseProgram(s string) (uint32, error) {
 }
 
 func ProgramName(number uint32) string {
-	if p, ok := FindProgram(number); ok {
+	if p, ok := findProgram(number); ok {
 		return p.names[0]
 	}
 	return strconv.FormatUint(uint64(number), 10)
@@ -77,4 +77,10 @@ func MethodName(program, version, procedure uint32) string {
 		return testprog.MethodName(program, version, procedure)
 	}
 	return nfsbind.MethodName(program, version, procedure)
+}
+
+// UsualVersion returns the version that a program usually has, or 0 if it is not known.
+func UsualVersion(number uint32) uint32 {
+	p, _ := findProgram(number)
+	return p.version
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"testing/fstest"
 
+	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
 )
 
@@ -66,5 +67,12 @@ func TestDoctorHost(t *testing.T) {
 		}) {
 			t.Errorf("no finding %s %s with %q in %+v", tc.verdict, tc.check, tc.part, findings)
 		}
+	}
+}
+
+func TestCureForARejectedMTU(t *testing.T) {
+	err := &verbs.OpError{Provider: "roce", Op: "connect", Err: errors.Join(verbs.ErrRejected, verbs.ErrMTU)}
+	if cure := cureForDial(&attempt{provider: "roce", err: err}, "192.0.2.1:20049"); !strings.Contains(cure, "same MTU") {
+		t.Errorf("the cure is %q", cure)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
@@ -96,7 +95,7 @@ func (p *peer) whyLost(ctx context.Context, err error) (cure string) {
 		return "the server no longer answers small calls either, even on a new connection: " + seeLog
 	case errors.Is(err, verbs.ErrDisconnected):
 		return "the server hung up on this call, and answers others: " + seeLog
-	case timedOut && canCompare, strings.Contains(err.Error(), " "+verbs.StatusRetryExceeded.String()):
+	case timedOut && canCompare, errors.Is(err, verbs.StatusRetryExceeded):
 		return packetCure
 	}
 	return "nothing shows whether the server or the path lost it: " + seeLog + ", and try the path with ping -M do -s SIZE"

@@ -11,6 +11,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
@@ -130,6 +131,8 @@ func cureForDial(a *attempt, addr string) string {
 		return "use another provider, or a build that has this one"
 	case unknown:
 		return "check the name, or give an IP address"
+	case errors.Is(a.err, verbs.ErrMTU):
+		return "give both hosts, and every link between them, the same MTU (ip link set DEV mtu BYTES), or lower roce's with --mtu"
 	case errors.Is(a.err, verbs.ErrRejected):
 		return "the server turned this client down: see its log, its allow-list and its limit on connections"
 	case errors.Is(a.err, verbs.ErrRefused):
@@ -257,7 +260,7 @@ func (p *peer) listExports(ctx context.Context) (port uint16, exports []string, 
 			return 0, nil, fmt.Errorf("%w: %w", nfs.ErrNoMountPort, err)
 		}
 	}
-	exports, err = nfs.Exports(ctx, cli.NFSURL(host, "/"), &nfs.Config{MountPort: port, Source: source})
+	exports, err = nfs.Exports(ctx, (&address.Remote{Host: host, Path: "/"}).String(), &nfs.Config{MountPort: port, Source: source})
 	return port, exports, cli.WithoutPath(err)
 }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -122,12 +123,12 @@ func (r *nfsRun) dispatch(ctx context.Context, args []string) error {
 }
 
 func (r *nfsRun) parseRemote() (err error) {
-	port := cli.RDMAPort
+	port := address.RDMAPort
 	if r.config.TCP {
-		port = cli.NFSTCPPort
+		port = address.TCPPort
 	}
-	r.addr, r.path, err = cli.ParseRemote(r.remote, port)
-	if _, _, swapped := cli.ParseRemote(r.local, port); err != nil && swapped == nil {
+	r.addr, r.path, err = parseRemote(r.remote, port)
+	if _, _, swapped := parseRemote(r.local, port); err != nil && swapped == nil {
 		return cli.Usagef("the arguments are the wrong way round: the source comes first")
 	}
 	return err
@@ -230,7 +231,7 @@ func (r *nfsRun) remoteError(name string, err error) error {
 // mount mounts a directory until the run ends.
 func (r *nfsRun) mount(ctx context.Context, dir string) (*nfs.FS, error) {
 	defer r.Stderr.ShowProgress(func() string { return "mounting " + terminal.Safe(dir) })()
-	fsys, err := nfs.Mount(ctx, cli.NFSURL(r.host, dir), &r.config)
+	fsys, err := nfs.Mount(ctx, (&address.Remote{Host: r.host, Path: dir}).String(), &r.config)
 	r.fsys, r.mounted = fsys, time.Now()
 	if errors.Is(err, nfs.ErrNoMountPort) {
 		err = fmt.Errorf("%w; if you know its port, give --mount-port", cli.WithoutPath(err))
@@ -244,7 +245,7 @@ func (r *nfsRun) mountParent(ctx context.Context) (*nfs.FS, string, error) {
 	file := path.Clean(r.path)
 	fsys, err := r.mount(ctx, path.Dir(file))
 	if _, refused := errors.AsType[nfs.Status](err); refused && r.config.Version != "4.1" {
-		if exports, _ := nfs.Exports(ctx, cli.NFSURL(r.host, "/"), &r.config); slices.Contains(exports, file) {
+		if exports, _ := nfs.Exports(ctx, (&address.Remote{Host: r.host, Path: "/"}).String(), &r.config); slices.Contains(exports, file) {
 			err = fmt.Errorf("that is the export itself; name a file in it, as in %s/NAME", file)
 		}
 	}

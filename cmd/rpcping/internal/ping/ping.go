@@ -2,6 +2,7 @@
 package ping
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -77,10 +78,7 @@ func setupPing(fs *cli.Flags) cli.RunFunc {
 		}
 		p := &pinger{Env: e, program: *prog, version: uint32(*version), count: *count, interval: *interval, quiet: *quiet}
 		if !fs.Given("vers") {
-			p.version = 3
-			if known, ok := cli.FindProgram(*prog); ok {
-				p.version = known.Version
-			}
+			p.version = cmp.Or(cli.UsualVersion(*prog), 3)
 		}
 		err = p.run(ctx, addr)
 		if _, ok := errors.AsType[*net.DNSError](err); ok {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -35,7 +36,7 @@ the calls in progress.`,
 }
 
 func setupServe(fs *cli.Flags) cli.RunFunc {
-	listen := fs.String("listen", ":"+cli.RDMAPort, "listen on `ADDR`; no host means every address, and port 0 a free port")
+	listen := fs.String("listen", ":"+address.RDMAPort, "listen on `ADDR`; no host means every address, and port 0 a free port")
 	pool := fs.Bool("pool", false, "run handlers on the pool of goroutines, not on the connection's reader")
 	limits := cli.DeclareLimits(fs)
 

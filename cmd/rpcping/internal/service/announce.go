@@ -1,20 +1,21 @@
-package bridge
+package service
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/xprt/rpcbind"
 )
 
@@ -32,18 +33,18 @@ type announcer interface {
 	run(ctx context.Context) error
 }
 
-// mappings lists NFS on every listener, and on TCP's also MOUNT and the programs
-// that have routes. The server itself tells a client which versions it has.
-func (b *Bridge) mappings() (all []rpcbind.Mapping) {
-	for _, l := range b.Listeners {
-		all = append(all, rpcbind.Mappings(l.network(), l.addr, nfsProgram, 3, 4)...)
+// mappings lists NFS on every listener, and on TCP's also MOUNT and the other
+// programs. The server itself tells a client which versions it has.
+func (s *Service) mappings() (all []rpcbind.Mapping) {
+	for _, l := range s.Listeners {
+		all = append(all, rpcbind.Mappings(l.Network(), l.Bound, cli.NFSProgram, 3, 4)...)
 		if l.tcp == nil {
 			continue
 		}
-		all = append(all, rpcbind.Mappings("tcp", l.addr, mountProgram, 3)...)
-		for _, program := range slices.Sorted(maps.Keys(b.cfg.Routes)) {
-			if program != nfsProgram && program != mountProgram {
-				all = append(all, rpcbind.Mappings("tcp", l.addr, program, b.cfg.Routes[program].Version)...)
+		all = append(all, rpcbind.Mappings("tcp", l.Bound, cli.MountProgram, 3)...)
+		for _, program := range slices.Sorted(maps.Keys(s.Programs)) {
+			if program != cli.NFSProgram && program != cli.MountProgram {
+				all = append(all, rpcbind.Mappings("tcp", l.Bound, program, s.Programs[program])...)
 			}
 		}
 	}
@@ -51,8 +52,8 @@ func (b *Bridge) mappings() (all []rpcbind.Mapping) {
 }
 
 // announce makes the listeners known, through the host's rpcbind if there is one.
-func (b *Bridge) announce(ctx context.Context) (announcer, error) {
-	r := &registrar{Bridge: b, extra: map[netip.AddrPort]net.Listener{}, told: map[string]bool{}}
+func (s *Service) announce(ctx context.Context) (announcer, error) {
+	r := &registrar{Service: s, extra: map[netip.AddrPort]net.Listener{}, told: map[string]bool{}}
 	err := r.renew(ctx)
 	if err == nil {
 		return r, nil
@@ -62,7 +63,7 @@ func (b *Bridge) announce(ctx context.Context) (announcer, error) {
 		_ = r.withdraw() // in case Register could not undo what it had added; the first error is the one to report
 		return nil, err
 	}
-	return b.respond(ctx)
+	return s.respond(ctx)
 }
 
 // A responder answers in place of rpcbind, at the listeners' addresses and only
@@ -72,28 +73,28 @@ type responder struct {
 	listeners []net.Listener
 }
 
-func (b *Bridge) respond(ctx context.Context) (announcer, error) {
+func (s *Service) respond(ctx context.Context) (announcer, error) {
 	var hosts []string
-	for _, l := range b.Listeners {
-		if l.addr.Addr().IsUnspecified() {
+	for _, l := range s.Listeners {
+		if l.Bound.Addr().IsUnspecified() {
 			hosts = []string{""}
 			break
 		}
-		hosts = append(hosts, l.addr.Addr().String())
+		hosts = append(hosts, l.Bound.Addr().String())
 	}
 	slices.Sort(hosts)
 	r := new(responder)
 	for _, host := range slices.Compact(hosts) {
-		l, err := b.gate.listen(ctx, net.JoinHostPort(host, b.cfg.rpcbindPort))
+		l, err := s.gate.listen(ctx, net.JoinHostPort(host, s.RpcbindPort))
 		if errors.Is(err, os.ErrPermission) {
 			return nil, fmt.Errorf("this host runs no rpcbind, and answering in its place needs root or CAP_NET_BIND_SERVICE: %w", err)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("this host's rpcbind cannot be reached, and the bridge cannot answer in its place: %w", err)
+			return nil, fmt.Errorf("this host's rpcbind cannot be reached, and this program cannot answer in its place: %w", err)
 		}
-		r.listeners, b.closers = append(r.listeners, l), append(b.closers, l)
+		r.listeners, s.closers = append(r.listeners, l), append(s.closers, l)
 	}
-	return r, r.Set(b.mappings())
+	return r, r.Set(s.mappings())
 }
 
 func (r *responder) run(ctx context.Context) error {
@@ -108,7 +109,7 @@ func (r *responder) run(ctx context.Context) error {
 // one port for each program, version and netid, and the registrar never replaces
 // another's. One goroutine uses it at a time.
 type registrar struct {
-	*Bridge
+	*Service
 	extra   map[netip.AddrPort]net.Listener // see follow
 	serving sync.WaitGroup                  // the extra listeners
 	told    map[string]bool                 // the warnings of the last round
@@ -116,16 +117,16 @@ type registrar struct {
 
 func (r *registrar) run(ctx context.Context) error {
 	failing := false
-	every(ctx, renewTicks*r.cfg.tick, func() {
+	Every(ctx, renewTicks*r.Tick, func() {
 		err := r.renew(ctx)
 		if err != nil && !failing && ctx.Err() == nil {
-			r.cfg.Log.Warn("cannot register with rpcbind", "cause", err.Error())
+			r.Log.Log(slog.LevelWarn, "cannot register with rpcbind", Cause(err))
 		}
 		failing = err != nil
 	})
 	r.unfollow()
 	if err := r.withdraw(); err != nil && !errors.Is(err, rpcbind.ErrUnreachable) {
-		r.cfg.Log.Warn("cannot withdraw from rpcbind", "cause", err.Error())
+		r.Log.Log(slog.LevelWarn, "cannot withdraw from rpcbind", Cause(err))
 	}
 	return nil
 }
@@ -140,7 +141,7 @@ func sameKey(m rpcbind.Mapping) func(rpcbind.Mapping) bool {
 func (r *registrar) renew(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, rpcbindTimeout)
 	defer cancel()
-	held, err := r.cfg.hostRpcbind.List(ctx)
+	held, err := r.HostRpcbind.List(ctx)
 	if err != nil {
 		return err
 	}
@@ -164,7 +165,7 @@ func (r *registrar) renew(ctx context.Context) error {
 			followed[addr] = true
 			continue
 		}
-		warnings[fmt.Sprintf("rpcbind sends clients of program %d on %s to port %d, which is not the bridge's", m.Program, m.NetID, port)] = true
+		warnings[fmt.Sprintf("program %d on %s is at port %d", m.Program, m.NetID, port)] = true
 	}
 	for addr, l := range r.extra {
 		if !followed[addr] {
@@ -174,30 +175,22 @@ func (r *registrar) renew(ctx context.Context) error {
 	}
 	for _, text := range slices.Sorted(maps.Keys(warnings)) {
 		if !r.told[text] {
-			r.cfg.Log.Warn(text)
+			r.Log.Log(slog.LevelWarn, "rpcbind sends clients to another server", slog.String("entry", text))
 		}
 	}
 	r.told = warnings
 	if len(missing) == 0 {
 		return nil
 	}
-	return r.cfg.hostRpcbind.Register(ctx, missing)
+	return r.HostRpcbind.Register(ctx, missing)
 }
 
-// follow listens on addr too, and reports whether it does. It is for a server
-// that listens only on loopback, and has registered a port of its own for MOUNT:
-// clients then come to that port at the bridge's address. The port is taken only
-// while the server is seen to hold it, or the server could not get it back.
+// follow listens on addr too if [Service.Follows] asks for that, and reports whether it does.
 func (r *registrar) follow(ctx context.Context, addr netip.AddrPort) bool {
 	if r.extra[addr] != nil {
 		return true
 	}
-	conn, err := r.dialPlain(ctx, net.JoinHostPort(r.serverHost(), strconv.Itoa(int(addr.Port()))))
-	if err != nil {
-		return false
-	}
-	onLoopback := tcpAddr(conn.RemoteAddr()).Addr().IsLoopback()
-	if conn.Close() != nil || !onLoopback {
+	if r.Follows == nil || !r.Follows(ctx, addr.Port()) {
 		return false
 	}
 	l, err := r.gate.listen(ctx, addr.String())
@@ -205,7 +198,7 @@ func (r *registrar) follow(ctx context.Context, addr netip.AddrPort) bool {
 		return false
 	}
 	r.extra[addr] = l
-	r.serving.Go(func() { _ = r.cfg.TCP.Serve(l) }) // it ends when renew or unfollow closes l
+	r.serving.Go(func() { _ = r.TCP.Serve(l) }) // it ends when renew or unfollow closes l
 	return true
 }
 
@@ -217,14 +210,14 @@ func (r *registrar) unfollow() {
 	r.serving.Wait()
 }
 
-// withdraw removes the entries that are still the bridge's own.
+// withdraw removes the entries that are still the service's own.
 func (r *registrar) withdraw() error {
 	ctx, cancel := context.WithTimeout(context.Background(), rpcbindTimeout)
 	defer cancel()
-	held, err := r.cfg.hostRpcbind.List(ctx)
+	held, err := r.HostRpcbind.List(ctx)
 	if err != nil {
 		return err
 	}
 	wanted := r.mappings()
-	return r.cfg.hostRpcbind.Withdraw(ctx, slices.DeleteFunc(held, func(m rpcbind.Mapping) bool { return !slices.Contains(wanted, m) }))
+	return r.HostRpcbind.Withdraw(ctx, slices.DeleteFunc(held, func(m rpcbind.Mapping) bool { return !slices.Contains(wanted, m) }))
 }

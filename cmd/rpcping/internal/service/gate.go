@@ -1,4 +1,4 @@
-package bridge
+package service
 
 import (
 	"context"
@@ -9,34 +9,25 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
-
-// refusalsLogged is the most refusals of TCP connections that one report has.
-const refusalsLogged = 2
 
 // A gate applies the allow-list to TCP listeners, and to the connections that
 // are open when the list changes.
 type gate struct {
 	allow *AllowList
-	log   *slog.Logger
+	log   *logqueue.Queue
 
-	mu       sync.Mutex
-	conns    []*net.TCPConn // kept only if the list can change
-	refusals []refusal      // since the last report, which limits the rate of the log
-	unlogged int
+	mu    sync.Mutex
+	conns []*net.TCPConn // kept only if the list can change
 
 	// These belong to evict.
 	list      *[]netip.Prefix
 	sweepTill time.Time
 }
 
-type refusal struct {
-	peer  netip.AddrPort
-	cause error
-}
-
-func newGate(allow *AllowList, log *slog.Logger) *gate {
+func newGate(allow *AllowList, log *logqueue.Queue) *gate {
 	return &gate{allow: allow, log: log, list: allow.loaded.Load()}
 }
 
@@ -69,45 +60,28 @@ func (l gatedListener) Accept() (net.Conn, error) {
 }
 
 func (g *gate) admit(conn *net.TCPConn) bool {
-	peer := tcpAddr(conn.RemoteAddr())
-	err := g.allow.check(peer.Addr())
+	peer := TCPAddr(conn.RemoteAddr())
+	if err := g.allow.check(peer.Addr()); err != nil {
+		g.log.Log(slog.LevelWarn, "connection refused", slog.String("peer", peer.String()), Cause(err))
+		return false
+	}
+	if g.allow.File == "" {
+		return true
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	switch {
-	case err == nil && g.allow.File != "":
-		// Forgetting the closed ones before the slice grows keeps it in proportion to the open ones.
-		if len(g.conns) == cap(g.conns) {
-			g.conns = slices.DeleteFunc(g.conns, isClosed)
-			g.conns = slices.Grow(g.conns, len(g.conns))
-		}
-		g.conns = append(g.conns, conn)
-	case err == nil:
-	case len(g.refusals) < refusalsLogged:
-		g.refusals = append(g.refusals, refusal{peer, err})
-	default:
-		g.unlogged++
+	// Forgetting the closed ones before the slice grows keeps it in proportion to the open ones.
+	if len(g.conns) == cap(g.conns) {
+		g.conns = slices.DeleteFunc(g.conns, isClosed)
+		g.conns = slices.Grow(g.conns, len(g.conns))
 	}
-	return err == nil
+	g.conns = append(g.conns, conn)
+	return true
 }
 
 func isClosed(conn *net.TCPConn) bool {
 	raw, err := conn.SyscallConn()
 	return err != nil || raw.Control(func(uintptr) {}) != nil
-}
-
-// report logs the refusals since the last report.
-func (g *gate) report() {
-	g.mu.Lock()
-	refusals, unlogged := g.refusals, g.unlogged
-	g.refusals, g.unlogged = nil, 0
-	g.mu.Unlock()
-	for i, r := range refusals {
-		log := g.log
-		if i == len(refusals)-1 && unlogged > 0 {
-			log = log.With("suppressed", unlogged)
-		}
-		log.Warn("connection refused", "peer", r.peer.String(), "cause", r.cause.Error())
-	}
 }
 
 // evict disconnects the clients that a new list leaves out. It goes on looking
@@ -132,12 +106,12 @@ func (g *gate) evict(rdma *xprt.Server) {
 		}
 	}
 	for _, c := range conns {
-		drop(tcpAddr(c.RemoteAddr()).Addr(), c.Close)
+		drop(TCPAddr(c.RemoteAddr()).Addr(), c.Close)
 	}
 	for _, c := range rdma.Conns() {
 		drop(c.Info().Verbs.RemoteAddr.Addr(), c.Close)
 	}
 	if evicted > 0 {
-		g.log.Warn("clients that are no longer allowed were disconnected", "connections", evicted)
+		g.log.Log(slog.LevelWarn, "clients that are no longer allowed were disconnected", slog.Int("connections", evicted))
 	}
 }

@@ -1,4 +1,4 @@
-package bridge
+package service
 
 import (
 	"net/netip"
@@ -10,12 +10,12 @@ import (
 
 func TestAllowListForms(t *testing.T) {
 	var l AllowList
-	if err := l.Add("192.0.2.7, 198.51.100.9/24,[2001:db8::]/32,::ffff:203.0.113.0/120,fe80::1"); err != nil {
+	if err := l.Add("192.0.2.7, 198.51.100.9/24,[2001:db8::]/32,::ffff:203.0.113.0/120,fe80::1 10.1.0.0/255.255.0.0,"); err != nil {
 		t.Fatal(err)
 	}
 	for addr, want := range map[string]bool{
 		"192.0.2.7": true, "::ffff:192.0.2.7": true, "198.51.100.200": true, "2001:db8::5": true, "203.0.113.1": true, "fe80::1%eth0": true,
-		"192.0.2.8": false, "2001:db9::5": false,
+		"10.1.2.3": true, "10.2.0.1": false, "127.0.0.1": false, "192.0.2.8": false, "2001:db9::5": false,
 	} {
 		if err := l.check(netip.MustParseAddr(addr)); (err == nil) != want {
 			t.Errorf("%s: %v", addr, err)
@@ -42,6 +42,11 @@ func TestAllowFile(t *testing.T) {
 		{"192.0.2.3\nnfs1\n", `line 2: "nfs1"`, "192.0.2.1 192.0.2.2 2001:db8::1"},
 		{strings.Repeat("192.0.2.3\n", maxAllowFile/10+1), "longer than", "192.0.2.1 192.0.2.2 2001:db8::1"},
 		{"192.0.2.3", "", "192.0.2.3"},
+		{"\ufeff192.0.2.1\n", "", "192.0.2.1"},
+		{"# CR alone\r192.0.2.2\r#192.0.2.1\r", "", "192.0.2.2"},
+		{"\xff\xfe" + strings.Join(strings.Split("192.0.2.3\r\n", ""), "\x00") + "\x00", "", "192.0.2.3"},
+		{"# B\xfcro\n\"192.0.2.1\";\"192.0.2.2\"\u00a0\n", "", "192.0.2.1 192.0.2.2"},
+		{"\r\r192.0.2.0/255.0.255.0", "line 3", "192.0.2.1 192.0.2.2"},
 		{"# nobody", "", ""},
 	} {
 		if err := writeList(t, &l, step.text); (err == nil) != (step.complaint == "") || err != nil && !strings.Contains(err.Error(), step.complaint) {
@@ -51,6 +56,14 @@ func TestAllowFile(t *testing.T) {
 			if err := l.check(netip.MustParseAddr(addr)); (err == nil) != strings.Contains(step.allowed, addr) {
 				t.Errorf("after %.40q, %s: %v", step.text, addr, err)
 			}
+		}
+	}
+}
+
+func TestNoListAllowsOnlyLoopback(t *testing.T) {
+	for addr, want := range map[string]bool{"127.0.0.1": true, "::ffff:127.9.9.9": true, "::1": true, "192.0.2.1": false, "fe80::1": false} {
+		if err := new(AllowList).check(netip.MustParseAddr(addr)); (err == nil) != want {
+			t.Errorf("%s: %v", addr, err)
 		}
 	}
 }

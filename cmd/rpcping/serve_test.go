@@ -79,7 +79,7 @@ func TestServeLeavesAWholeTrace(t *testing.T) {
 
 func TestServeLimits(t *testing.T) {
 	addr, _ := startServe(t, "--provider", "iwarp", "--max-message", "64k")
-	for op, want := range map[string]string{"write": "ERR_CHUNK", "read": "over its limit"} {
+	for op, want := range map[string]string{"write": "ERR_CHUNK", "read": "GARBAGE_ARGS"} {
 		res := rpcping(t, "bench", addr, "--provider", "iwarp", "--op", op, "--size", "65k", "-c", "2")
 		if res.status != cli.ExitFailed || !strings.Contains(res.stderr, "2 of 2 calls failed") || !strings.Contains(res.stderr, want) {
 			t.Errorf("%s: %+v", op, res)

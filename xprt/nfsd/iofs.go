@@ -1,0 +1,322 @@
+package nfsd
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// FS returns a read-only backend of fsys, such as an embed.FS, a zip.Reader or the
+// FS of an os.Root. As with http.FileServerFS, every client may read all of it,
+// whatever the modes are.
+//
+// A handle stands for a path, so it lasts through restarts, but does not follow a
+// rename. Clients get symbolic links as such, if fsys is an [fs.ReadLinkFS].
+func FS(fsys fs.FS) Backend {
+	b := &fsBackend{fsys: fsys, started: time.Now()}
+	b.paths.limit, b.listings.limit = 1<<16, 16
+	return b
+}
+
+type fsBackend struct {
+	Unsupported
+	fsys    fs.FS
+	started time.Time // stands in for missing times, so that clients notice a new program's files
+
+	paths    recent[Handle, string]
+	listings recent[string, listing]
+
+	mu      sync.Mutex
+	streams []*fsStream // that are not in use, the oldest first
+}
+
+// A listing is a directory's entries in the order of their cookies. A client reads
+// a large one in many parts, so it is kept for a moment.
+type listing struct {
+	entries []fs.DirEntry
+	cookies []uint64
+	read    time.Time
+	modTime time.Time
+}
+
+// The first byte of a handle. A short path follows whole. For a longer one there is
+// a hash of it, and then as much of its start as fits, from which it can be found.
+const (
+	fsShort = "\x01"
+	fsLong  = "\x02"
+
+	fsHashLen = 16
+)
+
+func fsHandle(name string) Handle {
+	if len(name) < MaxHandle {
+		return Handle(fsShort + name)
+	}
+	sum := sha256.Sum256([]byte(name))
+	return Handle((fsLong + string(sum[:fsHashLen]) + name)[:MaxHandle])
+}
+
+// path returns the path that a handle stands for.
+func (b *fsBackend) path(ctx context.Context, h Handle) (string, error) {
+	if name, found := b.paths.get(h); found {
+		return name, nil
+	}
+	var name string
+	switch {
+	case h[:1] == fsShort:
+		name = string(h[1:])
+	case h[:1] == fsLong && len(h) == MaxHandle:
+		name = string(h[1+fsHashLen:])
+	}
+	if fsHandle(name) != h || h[:1] == fsLong {
+		return b.search(ctx, h, name)
+	}
+	if !fs.ValidPath(name) || !b.isDir(path.Dir(name)) {
+		return "", syscall.ESTALE
+	}
+	b.paths.put(h, name)
+	return name, nil
+}
+
+// isDir reports whether a path leads to a directory through no symbolic link. A
+// client could otherwise make up a handle that follows one out of fsys.
+func (b *fsBackend) isDir(name string) bool {
+	for ; name != "."; name = path.Dir(name) {
+		if info, err := fs.Lstat(b.fsys, name); err != nil || !info.IsDir() {
+			return false
+		}
+	}
+	return true
+}
+
+// search finds the path of a long handle, which starts with prefix.
+func (b *fsBackend) search(ctx context.Context, h Handle, prefix string) (found string, err error) {
+	top := path.Dir(prefix + "x")
+	if prefix == "" || !fs.ValidPath(top) || !b.isDir(top) {
+		return "", syscall.ESTALE
+	}
+	err = fs.WalkDir(b.fsys, top, func(name string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return nil // The handle may lie elsewhere.
+		case name != top && !strings.HasPrefix(name, prefix) && entry.IsDir():
+			return fs.SkipDir
+		case fsHandle(name) == h:
+			found = name
+			b.paths.put(h, name)
+			return fs.SkipAll
+		}
+		return ctx.Err()
+	})
+	if err == nil && found == "" {
+		err = syscall.ESTALE
+	}
+	return found, err
+}
+
+func (b *fsBackend) attr(h Handle, info fs.FileInfo) Attr {
+	a := Attr{Mode: info.Mode().Type() | 0o444, Size: max(info.Size(), 0), ModTime: info.ModTime(), FileID: hashID(string(h))}
+	if info.IsDir() || info.Mode()&0o111 != 0 {
+		a.Mode |= 0o111
+	}
+	if a.ModTime.IsZero() {
+		a.ModTime = b.started
+	}
+	return a
+}
+
+// stat returns the path and the attributes of a handle's file.
+func (b *fsBackend) stat(ctx context.Context, h Handle) (string, Attr, error) {
+	name, err := b.path(ctx, h)
+	if err != nil {
+		return "", Attr{}, err
+	}
+	info, err := fs.Lstat(b.fsys, name)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+		return "", Attr{}, syscall.ESTALE
+	case err != nil:
+		return "", Attr{}, err
+	}
+	return name, b.attr(h, info), nil
+}
+
+func (b *fsBackend) Info() Info { return Info{Root: fsHandle("."), ReadOnly: true} }
+
+func (b *fsBackend) Space(context.Context, *Caller) (Space, error) { return Space{}, nil }
+
+func (b *fsBackend) Getattr(ctx context.Context, _ *Caller, file Handle) (Attr, error) {
+	_, a, err := b.stat(ctx, file)
+	return a, err
+}
+
+func (b *fsBackend) Lookup(ctx context.Context, _ *Caller, dir Handle, name string) (Handle, Attr, error) {
+	parent, err := b.path(ctx, dir)
+	if err != nil {
+		return "", Attr{}, err
+	}
+	name = path.Join(parent, name)
+	if !fs.ValidPath(name) {
+		return "", Attr{}, fs.ErrNotExist
+	}
+	info, err := fs.Lstat(b.fsys, name)
+	if err != nil {
+		return "", Attr{}, err
+	}
+	h := fsHandle(name)
+	b.paths.put(h, name)
+	return h, b.attr(h, info), nil
+}
+
+func (b *fsBackend) Readlink(ctx context.Context, _ *Caller, link Handle) (string, error) {
+	name, err := b.path(ctx, link)
+	if err != nil {
+		return "", err
+	}
+	return fs.ReadLink(b.fsys, name)
+}
+
+func (b *fsBackend) ReadDir(ctx context.Context, _ *Caller, dir Handle, cookie uint64, _ bool, yield func(Entry) bool) error {
+	name, a, err := b.stat(ctx, dir)
+	if err != nil {
+		return err
+	}
+	l, found := b.listings.get(name)
+	if !found || cookie == 0 || !l.modTime.Equal(a.ModTime) || time.Since(l.read) > time.Minute {
+		l = listing{read: time.Now(), modTime: a.ModTime}
+		if l.entries, err = fs.ReadDir(b.fsys, name); err != nil {
+			return err
+		}
+		slices.SortFunc(l.entries, func(x, y fs.DirEntry) int { return cmp.Compare(hashID(x.Name()), hashID(y.Name())) })
+		for _, entry := range l.entries {
+			l.cookies = append(l.cookies, hashID(entry.Name()))
+		}
+		b.listings.put(name, l)
+	}
+	first, _ := slices.BinarySearch(l.cookies, cookie+1)
+	for i := first; i < len(l.entries); i++ {
+		entry := l.entries[i]
+		info, err := entry.Info()
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		child := path.Join(name, entry.Name())
+		h := fsHandle(child)
+		b.paths.put(h, child)
+		if !yield(Entry{Name: entry.Name(), Cookie: l.cookies[i], Handle: h, Attr: b.attr(h, info)}) {
+			break
+		}
+	}
+	return nil
+}
+
+func (b *fsBackend) Read(ctx context.Context, _ *Caller, file Handle, offset int64, buf []byte) (ReadResult, error) {
+	name, a, err := b.stat(ctx, file)
+	if err != nil || offset >= a.Size {
+		return ReadResult{Attr: a}, err
+	}
+	buf = buf[:min(int64(len(buf)), a.Size-offset)]
+	s := b.takeStream(name, a.ModTime, offset)
+	if s == nil {
+		f, err := b.fsys.Open(name)
+		if err != nil {
+			return ReadResult{}, err
+		}
+		if r, isReaderAt := f.(io.ReaderAt); isReaderAt {
+			defer f.Close()
+			n, err := r.ReadAt(buf, offset)
+			if err == io.EOF {
+				err = nil
+			}
+			return ReadResult{Data: buf[:n], Attr: a}, err
+		}
+		s = &fsStream{file: f, name: name, modTime: a.ModTime}
+	}
+	if err := s.read(buf, offset); err != nil {
+		_ = s.file.Close() // It was only read.
+		return ReadResult{}, err
+	}
+	b.keepStream(s)
+	return ReadResult{Data: buf, Attr: a}, nil
+}
+
+// An fsStream is an open file that has no ReadAt, as in a zip archive. It is kept
+// between reads, since getting to an offset may mean reading all that comes before.
+type fsStream struct {
+	file    fs.File
+	name    string
+	modTime time.Time
+	offset  int64
+	idle    *time.Timer
+}
+
+const (
+	maxStreams = 64
+	streamIdle = 5 * time.Second
+)
+
+func (s *fsStream) read(buf []byte, offset int64) (err error) {
+	if seeker, canSeek := s.file.(io.Seeker); canSeek {
+		_, err = seeker.Seek(offset, io.SeekStart)
+	} else {
+		_, err = io.CopyN(io.Discard, s.file, offset-s.offset)
+	}
+	if err == nil {
+		_, err = io.ReadFull(s.file, buf)
+	}
+	s.offset = offset + int64(len(buf))
+	return err
+}
+
+// takeStream returns the file's stream that is nearest before the offset, or nil.
+func (b *fsBackend) takeStream(name string, modTime time.Time, offset int64) (best *fsStream) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, s := range b.streams {
+		usable := s.name == name && s.modTime.Equal(modTime) && s.offset <= offset
+		if usable && (best == nil || s.offset > best.offset) {
+			best = s
+		}
+	}
+	if best != nil {
+		best.idle.Stop()
+		b.remove(best)
+	}
+	return best
+}
+
+func (b *fsBackend) keepStream(s *fsStream) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.streams) >= maxStreams {
+		b.streams[0].idle.Reset(0)
+	}
+	b.streams = append(b.streams, s)
+	s.idle = time.AfterFunc(streamIdle, func() {
+		b.mu.Lock()
+		unused := b.remove(s)
+		b.mu.Unlock()
+		if unused {
+			_ = s.file.Close() // It was only read.
+		}
+	})
+}
+
+func (b *fsBackend) remove(s *fsStream) (found bool) {
+	i := slices.Index(b.streams, s)
+	if i >= 0 {
+		b.streams = slices.Delete(b.streams, i, i+1)
+	}
+	return i >= 0
+}

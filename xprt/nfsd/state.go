@@ -1,0 +1,366 @@
+package nfsd
+
+import (
+	"encoding/binary"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/logqueue"
+	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
+)
+
+// courtesy is how long a client whose lease has run out keeps the opens and locks
+// that nobody else asks for.
+const courtesy = time.Hour
+
+// state is all that the server knows of the clients of version 4.1. One lock guards
+// it, and all that it refers to. That is never held over I/O or a call to the backend.
+type state struct {
+	cfg    *Config
+	log    *logqueue.Queue
+	roster *roster
+	boot   uint32 // tells this server's state IDs from an earlier one's
+
+	mu          sync.Mutex
+	clients     map[uint64]*client
+	confirmed   map[string]*client // by owner
+	unconfirmed map[string]*client // by owner
+	sessions    map[proto.SessionID]*session
+	files       map[Handle]*openFile
+	total       usage
+	slots       int
+	lastStateID uint64
+	sweeper     *time.Timer // is set while there are clients
+	releases    []func()    // for unlock to call
+
+	// awaited has the clients from before the restart that have not yet finished
+	// reclaiming. The grace time lasts while there are any, until graceEnd.
+	awaited  map[rosterKey]bool
+	graceEnd time.Time
+}
+
+// usage counts what the Config bounds.
+type usage struct{ opens, lockOwners, locks int }
+
+// A client is one start of a client's machine (RFC 8881, section 2.4).
+type client struct {
+	id        uint64
+	owner     string
+	verifier  uint64
+	principal principal
+	key       rosterKey
+
+	confirmed bool
+	reclaimed bool // It has sent RECLAIM_COMPLETE.
+	gone      bool // It has been dropped, though calls of its may still be running.
+	renewed   time.Time
+	running   int // calls
+
+	// CREATE_SESSION has a reply cache of its own, with one slot.
+	createSeq    uint32
+	createResult []byte
+
+	sessions int
+	holdings map[[12]byte]*holding
+	usage
+}
+
+// A principal is who made a client's record.
+type principal struct {
+	uid  uint32
+	name string
+}
+
+// A holding is what a state ID names: an owner's open of a file, or a lock owner's
+// locks under such an open.
+type holding struct {
+	id     proto.StateID
+	client *client
+	file   *openFile
+	owner  string
+
+	// An open has these.
+	access, deny uint32
+	release      func() // from Backend.Hold; may be nil
+	lockOwners   []*holding
+
+	// A lock owner has this.
+	open *holding
+}
+
+// An openFile is a file that some client has open.
+type openFile struct {
+	handle Handle
+	opens  []*holding
+	locks  []lock
+}
+
+func newState(cfg *Config, dir string, log *logqueue.Queue) (*state, error) {
+	r, err := loadRoster(dir, cfg.Lease)
+	if err != nil {
+		return nil, err
+	}
+	return &state{
+		cfg:         cfg,
+		log:         log,
+		roster:      r,
+		boot:        rand.Uint32(),
+		clients:     make(map[uint64]*client),
+		confirmed:   make(map[string]*client),
+		unconfirmed: make(map[string]*client),
+		sessions:    make(map[proto.SessionID]*session),
+		files:       make(map[Handle]*openFile),
+		awaited:     r.members(),
+		graceEnd:    time.Now().Add(r.grace),
+	}, nil
+}
+
+// unlock unlocks the state, and then lets go of the files that have been closed.
+func (s *state) unlock() {
+	releases := s.releases
+	s.releases = nil
+	s.mu.Unlock()
+	for _, release := range releases {
+		release()
+	}
+}
+
+// close drops every client, but leaves it on the roster for the next server.
+func (s *state) close() {
+	s.roster.close()
+	s.mu.Lock()
+	defer s.unlock()
+	for _, cl := range s.clients {
+		s.drop(cl)
+	}
+	if s.sweeper != nil {
+		s.sweeper.Stop()
+	}
+}
+
+// inGrace reports whether clients may still be reclaiming (RFC 8881, section 8.4.2.1).
+func (s *state) inGrace() bool {
+	if len(s.awaited) > 0 && time.Now().After(s.graceEnd) {
+		// Others may now take their locks, so they must not reclaim after another restart.
+		for key := range s.awaited {
+			s.roster.remove(key)
+		}
+		clear(s.awaited)
+	}
+	return len(s.awaited) > 0
+}
+
+// mayAcquire says whether a client may open or lock anything now.
+func (s *state) mayAcquire(cl *client, reclaim bool) status {
+	inGrace := s.inGrace()
+	switch {
+	case cl.gone:
+		return proto.ErrBadSession
+	case reclaim && (cl.reclaimed || !inGrace):
+		return proto.ErrNoGrace
+	case reclaim && !s.awaited[cl.key]:
+		return proto.ErrReclaimBad
+	case !reclaim && (inGrace || !cl.reclaimed):
+		return proto.ErrGrace
+	}
+	return ok
+}
+
+// errAgain asks acquire to run its function again. It never reaches a client.
+const errAgain status = 1<<32 - 1
+
+// acquire runs grant, which gives the client an open or a lock, under the lock.
+// The roster is then on disk, with this client and without any that has lost its
+// state. So after a restart, only those can reclaim whose locks nobody else has had.
+func (s *state) acquire(cl *client, reclaim bool, grant func() status) status {
+	for {
+		s.mu.Lock()
+		st := s.mayAcquire(cl, reclaim)
+		if st == ok {
+			st = errAgain
+			if s.roster.add(cl.key); s.roster.saved() {
+				st = grant()
+			}
+		}
+		s.unlock()
+		if st != errAgain {
+			return st
+		}
+		if !s.saveRoster() {
+			return proto.ErrServerFault
+		}
+	}
+}
+
+// saveRoster needs the lock not to be held.
+func (s *state) saveRoster() bool {
+	err := s.roster.save()
+	if err != nil {
+		s.log.Log(slog.LevelError, "cannot save the list of clients, without which none can open a file", slog.Any("cause", err))
+	}
+	return err == nil
+}
+
+// within reports whether a client may have more of something, and logs it if not.
+func (s *state) within(setting string, limit, ofAll, ofClient int) bool {
+	if ofAll <= limit && ofClient <= max(limit/4, 1) {
+		return true
+	}
+	s.log.Log(slog.LevelWarn, "a client is refused for a limit", slog.String("setting", setting), slog.Int("limit", limit))
+	return false
+}
+
+func (s *state) silentFor(cl *client, d time.Duration) bool {
+	return cl.running == 0 && time.Since(cl.renewed) > d
+}
+
+// giveWay drops a client that stands in another's way if its lease has run out,
+// and then returns errAgain. Otherwise it returns the refusal.
+func (s *state) giveWay(cl *client, refusal status) status {
+	if !s.silentFor(cl, s.cfg.Lease) {
+		return refusal
+	}
+	s.evict(cl)
+	return errAgain
+}
+
+// evict drops a client for good.
+func (s *state) evict(cl *client) {
+	if len(cl.holdings) > 0 {
+		s.log.Log(slog.LevelWarn, "a client has lost its opens and locks", slog.String("client", cl.owner), slog.Duration("silent", time.Since(cl.renewed)))
+	}
+	if cl.confirmed {
+		s.roster.remove(cl.key)
+		delete(s.awaited, cl.key)
+	}
+	s.drop(cl)
+}
+
+// drop frees all that a client has.
+func (s *state) drop(cl *client) {
+	for _, h := range cl.holdings {
+		if h.open == nil {
+			s.free(h)
+		}
+	}
+	if cl.sessions > 0 {
+		for _, session := range s.sessions {
+			if session.client == cl {
+				s.dropSession(session)
+			}
+		}
+	}
+	delete(s.clients, cl.id)
+	if cl.confirmed {
+		delete(s.confirmed, cl.owner)
+	} else {
+		delete(s.unconfirmed, cl.owner)
+	}
+	cl.gone = true
+}
+
+// add adds a new client, if need be in the place of the one that has been silent for
+// longest, if that has no lease. It reports whether there was room.
+func (s *state) add(cl *client) bool {
+	if len(s.clients) >= s.cfg.MaxClients {
+		var oldest *client
+		for _, other := range s.clients {
+			leased := other.confirmed && !s.silentFor(other, s.cfg.Lease)
+			if !leased && (oldest == nil || other.renewed.Before(oldest.renewed)) {
+				oldest = other
+			}
+		}
+		if oldest == nil {
+			return s.within("MaxClients", s.cfg.MaxClients, len(s.clients)+1, 0)
+		}
+		s.evict(oldest)
+	}
+	s.clients[cl.id], s.unconfirmed[cl.owner] = cl, cl
+	if s.sweeper == nil {
+		s.sweeper = time.AfterFunc(s.cfg.Lease, s.sweep)
+	}
+	return true
+}
+
+// sweep runs once in each lease, and drops the clients that have gone away.
+func (s *state) sweep() {
+	s.mu.Lock()
+	for _, cl := range s.clients {
+		if s.silentFor(cl, s.cfg.Lease+courtesy) || len(cl.holdings) == 0 && s.silentFor(cl, 2*s.cfg.Lease) {
+			s.evict(cl)
+		}
+	}
+	s.inGrace()
+	if len(s.clients) > 0 {
+		s.sweeper.Reset(s.cfg.Lease)
+	} else {
+		s.sweeper = nil
+	}
+	s.unlock()
+	s.saveRoster()
+}
+
+// newHolding returns one whose state ID is yet to be advanced.
+func (s *state) newHolding(cl *client, f *openFile, owner []byte) *holding {
+	h := &holding{client: cl, file: f, owner: string(owner)}
+	s.lastStateID++
+	binary.BigEndian.PutUint32(h.id.Other[:], s.boot)
+	binary.BigEndian.PutUint64(h.id.Other[4:], s.lastStateID)
+	cl.holdings[h.id.Other] = h
+	return h
+}
+
+// advance notes a change to a holding, and returns its new state ID.
+func (h *holding) advance() proto.StateID {
+	h.id.Seq = max(h.id.Seq+1, 1) // 0 stands for the latest, so it is skipped.
+	return h.id
+}
+
+// free ends an open with its locks, or a lock owner.
+func (s *state) free(h *holding) {
+	cl, f := h.client, h.file
+	delete(cl.holdings, h.id.Other)
+	is := func(other *holding) bool { return other == h }
+	if h.open != nil {
+		before := len(f.locks)
+		f.locks = slices.DeleteFunc(f.locks, func(l lock) bool { return l.holder == h })
+		h.open.lockOwners = slices.DeleteFunc(h.open.lockOwners, is)
+		s.count(cl, usage{lockOwners: -1, locks: len(f.locks) - before})
+		return
+	}
+	for len(h.lockOwners) > 0 {
+		s.free(h.lockOwners[len(h.lockOwners)-1])
+	}
+	if f.opens = slices.DeleteFunc(f.opens, is); len(f.opens) == 0 {
+		delete(s.files, f.handle)
+	}
+	if h.release != nil {
+		s.releases = append(s.releases, h.release)
+	}
+	s.count(cl, usage{opens: -1})
+}
+
+func (s *state) count(cl *client, more usage) {
+	for _, u := range [...]*usage{&s.total, &cl.usage} {
+		u.opens += more.opens
+		u.lockOwners += more.lockOwners
+		u.locks += more.locks
+	}
+}
+
+// find returns the client's holding with that state ID (RFC 8881, section 8.2.4).
+func (cl *client) find(id proto.StateID) (*holding, status) {
+	h := cl.holdings[id.Other]
+	switch {
+	case h == nil:
+		return nil, proto.ErrBadStateID
+	case id.Seq == 0 || id.Seq == h.id.Seq:
+		return h, ok
+	case int32(id.Seq-h.id.Seq) < 0:
+		return nil, proto.ErrOldStateID
+	}
+	return nil, proto.ErrBadStateID
+}

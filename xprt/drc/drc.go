@@ -49,6 +49,10 @@ type Config struct {
 	// that are still connected. The default is 2 minutes.
 	Linger time.Duration
 
+	// Lingers, if set, reports whether Linger applies to a call. One for which it does
+	// not keeps its connection's context, and once the cache is full allocates nothing.
+	Lingers func(*xprt.Request) bool
+
 	// MeterProvider, if set, gets the [Stats] as metrics. The provider refers to
 	// the cache, which is therefore not garbage collected before the provider is.
 	MeterProvider metric.MeterProvider
@@ -82,9 +86,10 @@ type Cache struct {
 	entries        map[key]*entry
 	oldest, newest *entry // of those that have a reply
 	stats          Stats
+	spare          *entry // the last that was evicted, for the next call to use
 }
 
-// An entry is a call that is running, or its reply, which then never changes.
+// An entry is a call that is running, or its reply.
 type entry struct {
 	key      key
 	running  *running // nil once there is a reply
@@ -100,6 +105,8 @@ type running struct {
 	done    chan struct{} // is closed when the call ends; the first duplicate makes it
 	repeats serve.Repeats
 }
+
+var runnings = sync.Pool{New: func() any { return new(running) }}
 
 // entryOverhead is about what an entry and its place in the map take, and
 // payloadOverhead what a payload adds.
@@ -153,17 +160,12 @@ func (c *Cache) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Resp
 		return
 	}
 	for {
-		e, first, original := c.lookup(k)
+		fresh, original := c.lookup(k, resp)
 		switch {
-		case first:
-			c.run(ctx, e, req, resp)
+		case fresh != nil:
+			c.run(ctx, fresh, req, resp)
 			return
 		case original == nil:
-			// These are copies, as a handler in front of this one may change them.
-			resp.Msg = append(resp.Msg[:0], e.msg...)
-			for _, p := range e.payloads {
-				resp.Payloads = append(resp.Payloads, xprt.Payload{Position: p.Position, Data: slices.Clone(p.Data)})
-			}
 			return
 		}
 		original.repeats.Raise()
@@ -176,20 +178,24 @@ func (c *Cache) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Resp
 	}
 }
 
-// lookup returns the call's entry, which is new if first is set. If the call
-// is a duplicate of one that has no reply yet, lookup also returns that one's state.
-func (c *Cache) lookup(k key) (e *entry, first bool, original *running) {
+// lookup returns a new entry for a call that is the first of its kind, or the state
+// of the original if that is still running. Otherwise it puts the reply in resp.
+func (c *Cache) lookup(k key, resp *xprt.Response) (fresh *entry, original *running) {
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.evict(now)
-	e = c.entries[k]
-	switch {
+	switch e := c.entries[k]; {
 	case e == nil:
-		e, first = &entry{key: k, running: new(running)}, true
-		c.entries[k] = e
+		if fresh, c.spare = c.spare, nil; fresh == nil {
+			fresh = new(entry)
+		}
+		*fresh = entry{key: k, running: runnings.Get().(*running), msg: fresh.msg[:0]}
+		c.entries[k] = fresh
 		c.stats.Misses++
 	case e.running == nil:
+		resp.Msg = append(resp.Msg[:0], e.msg...)
+		resp.Payloads = appendCopies(resp.Payloads, e.payloads)
 		c.stats.Hits++
 	default:
 		original = e.running
@@ -197,7 +203,14 @@ func (c *Cache) lookup(k key) (e *entry, first bool, original *running) {
 			original.done = make(chan struct{})
 		}
 	}
-	return e, first, original
+	return fresh, original
+}
+
+func appendCopies(to, payloads []xprt.Payload) []xprt.Payload {
+	for _, p := range payloads {
+		to = append(to, xprt.Payload{Position: p.Position, Data: slices.Clone(p.Data)})
+	}
+	return to
 }
 
 func (c *Cache) evict(now time.Time) {
@@ -205,6 +218,7 @@ func (c *Cache) evict(now time.Time) {
 		delete(c.entries, e.key)
 		c.stats.Bytes -= e.size
 		c.oldest, e.newer = e.newer, nil
+		c.spare = e
 		if c.oldest == nil {
 			c.newest = nil
 		}
@@ -212,13 +226,15 @@ func (c *Cache) evict(now time.Time) {
 }
 
 // run runs the handler for a new entry, and keeps the reply.
-func (c *Cache) run(conn context.Context, e *entry, req *xprt.Request, resp *xprt.Response) {
-	var kept entry
-	defer func() { c.finish(e, &kept) }() // after a panic too
+func (c *Cache) run(ctx context.Context, e *entry, req *xprt.Request, resp *xprt.Response) {
+	defer c.finish(e) // after a panic too
 
 	req.Origin.Repeats = &e.running.repeats
-	ctx, cancel := outlive(conn, c.cfg.Linger, yieldsAt(req))
-	defer cancel()
+	if c.cfg.Lingers == nil || c.cfg.Lingers(req) {
+		var cancel func()
+		ctx, cancel = outlive(ctx, c.cfg.Linger, yieldsAt(req))
+		defer cancel()
+	}
 	c.next.ServeRPC(ctx, req, resp)
 
 	var h rpcmsg.Reply
@@ -232,26 +248,29 @@ func (c *Cache) run(conn context.Context, e *entry, req *xprt.Request, resp *xpr
 	if size > int64(c.cfg.MaxReply) {
 		return
 	}
-	kept.msg, kept.size = slices.Clone(resp.Msg), int(size)+entryOverhead+payloadOverhead*len(resp.Payloads)
-	for _, p := range resp.Payloads {
-		kept.payloads = append(kept.payloads, xprt.Payload{Position: p.Position, Data: slices.Clone(p.Data)})
+	if cap(e.msg) > 2*len(resp.Msg) { // An earlier reply's buffer would take more than is counted.
+		e.msg = nil
 	}
+	e.msg, e.payloads = append(e.msg, resp.Msg...), appendCopies(nil, resp.Payloads)
+	e.size = int(size) + entryOverhead + payloadOverhead*len(resp.Payloads)
 }
 
-// finish gives a running entry the reply in kept, or removes it if that has none.
-func (c *Cache) finish(e, kept *entry) {
+// finish makes a running entry one that has a reply, or removes it if it has none.
+func (c *Cache) finish(e *entry) {
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e.running.done != nil {
 		close(e.running.done)
+	} else {
+		runnings.Put(e.running) // No duplicate has seen it.
 	}
 	e.running = nil
-	if kept.msg == nil {
+	if len(e.msg) == 0 {
 		delete(c.entries, e.key)
 		return
 	}
-	e.msg, e.payloads, e.size, e.expires = kept.msg, kept.payloads, kept.size, now.Add(c.cfg.MaxAge)
+	e.expires = now.Add(c.cfg.MaxAge)
 	if c.newest == nil {
 		c.oldest = e
 	} else {

@@ -1,12 +1,17 @@
 package drc
 
 import (
+	"hash/crc32"
 	"hash/maphash"
 	"net/netip"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
+
+// hashedArgs is how much of the arguments gets the keyed hash. It covers NFS's handles,
+// names and offsets. The rest, which is a WRITE's data, gets a CRC, at several times the speed.
+const hashedArgs = 1024
 
 var seed = maphash.MakeSeed()
 
@@ -17,7 +22,8 @@ type key struct {
 	method rpcmsg.Method
 	flavor uint32
 	size   int64  // of the arguments
-	sum    uint64 // of the credential and the arguments
+	sum    uint64 // of the credential and the start of the arguments
+	crc    uint32 // of the rest
 }
 
 // set reports whether req is a call that can be cached. The key is the same
@@ -45,7 +51,9 @@ func (k *key) set(req *xprt.Request) bool {
 	header := at // the first piece starts with the RPC header, which is left out
 	rpcmsg.Pieces(req.Msg, req.Payloads, func(piece []byte) {
 		piece, header = piece[header:], 0
-		h.Write(piece)
+		start := min(int64(len(piece)), max(hashedArgs-k.size, 0))
+		h.Write(piece[:start])
+		k.crc = crc32.Update(k.crc, crc32.IEEETable, piece[start:])
 		k.size += int64(len(piece))
 	})
 	k.sum = h.Sum64()

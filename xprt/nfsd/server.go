@@ -118,7 +118,12 @@ func New(backend Backend, cfg *Config) (*Server, error) {
 	if s.state, err = newState(&s.cfg, s.info.StateDir, s.log); err != nil {
 		return nil, fmt.Errorf("nfsd: %w", err)
 	}
-	s.replies = drc.New(xprt.HandlerFunc(s.serve), &drc.Config{Filter: changes3, MeterProvider: s.cfg.Telemetry.MeterProvider})
+	s.replies = drc.New(xprt.HandlerFunc(s.serve), &drc.Config{
+		Filter: changes3,
+		// A WRITE that is cut off can simply run again.
+		Lingers:       func(req *xprt.Request) bool { return rpcmsg.MethodOf(req.Msg).Procedure != proto.ProcWrite },
+		MeterProvider: s.cfg.Telemetry.MeterProvider,
+	})
 	s.publish()
 	return s, nil
 }

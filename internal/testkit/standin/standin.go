@@ -1,9 +1,13 @@
+//go:build ibv && cgo && linux
+
 // Package standin lets tests run the ibv provider with no card. It builds a
 // library that, when preloaded, takes the place of libibverbs and librdmacm and
 // behaves as one card's driver does. Both ends of a connection are in one process.
 //
 // What it knows of each driver was read in rdma-core's and Linux's source, and is
-// in testdata/drivers.h. It proves nothing about a card's firmware.
+// in testdata/drivers.h. It proves nothing about a card's firmware. A request runs
+// inside the call that posts it, so what the stand-in counts and times is the host's
+// share of the work.
 package standin
 
 import (
@@ -17,14 +21,12 @@ import (
 // Addr is the address of the stand-in's card. No packet is sent to it.
 const Addr = "192.0.2.77"
 
-const (
-	envDriver = "STANDIN_DRIVER"
-	envFault  = "STANDIN_FAULT"
-)
+const envDriver = "STANDIN_DRIVER"
 
-// Drivers lists the drivers that have a stand-in. irdma is the E810's, and i40iw
-// the same driver on an X722.
-var Drivers = []string{"mlx5", "irdma", "i40iw", "bnxt_re", "cxgb4", "rdmavt"}
+// Drivers lists the cards that have a stand-in, by driver. mlx5 is a ConnectX on RoCE,
+// and mlx5_ib one on InfiniBand. irdma is an E810 on iWARP, irdma_roce one on RoCE, and
+// i40iw the same driver on an X722.
+var Drivers = []string{"mlx5", "mlx5_ib", "irdma", "irdma_roce", "i40iw", "bnxt_re", "cxgb4", "rdmavt"}
 
 //go:embed testdata
 var sources embed.FS
@@ -39,7 +41,7 @@ func Build(t testing.TB) Library {
 	if err := os.CopyFS(dir, sources); err != nil {
 		t.Fatal(err)
 	}
-	cc := exec.Command("cc", "-shared", "-fPIC", "-Wall", "-o", "standin.so", "testdata/verbs.c", "testdata/cm.c")
+	cc := exec.Command("cc", "-O2", "-shared", "-fPIC", "-Wall", "-o", "standin.so", "testdata/verbs.c", "testdata/cm.c")
 	cc.Dir = dir
 	if out, err := cc.CombinedOutput(); err != nil {
 		t.Fatalf("%v:\n%s", err, out)
@@ -51,16 +53,9 @@ func Build(t testing.TB) Library {
 // stand-in, for the tests that match pattern.
 func (l Library) Command(driver, pattern string, args ...string) *exec.Cmd {
 	cmd := exec.Command(os.Args[0], append([]string{"-test.v", "-test.timeout=3m", "-test.run", pattern}, args...)...)
-	// The fault's variable is there from the start, so that setting it does not
-	// move the environment while another thread reads it.
-	cmd.Env = append(os.Environ(), "LD_PRELOAD="+string(l), envDriver+"="+driver, envFault+"=")
+	cmd.Env = append(os.Environ(), "LD_PRELOAD="+string(l), envDriver+"="+driver)
 	return cmd
 }
 
 // Driver returns the driver whose stand-in this process runs on, or "".
 func Driver() string { return os.Getenv(envDriver) }
-
-// SetFault makes the stand-in misbehave until the test ends or SetFault is called
-// again. A fault is the name of a verb, which then fails, or one of those that
-// testdata/standin.h lists.
-func SetFault(t testing.TB, fault string) { t.Setenv(envFault, fault) }

@@ -1,5 +1,6 @@
 // The drivers. The checks and errno values are those of rdma-core 65 and, where a
 // comment says so, of Linux. Depths that a card's firmware reports are typical ones.
+// Each driver also has the faults of its older releases, all at once.
 
 static uint32_t round_up(uint32_t n, uint32_t unit) { return (n + unit - 1) / unit * unit; }
 
@@ -53,9 +54,12 @@ static int rdmavt_create(struct ibv_qp_cap *cap)
 
 static const struct driver drivers[] = {
 	{"mlx5", ROCE, 0x02c9, FRWR | WINDOWS, 32768, 30, 30, 16, 16, mlx5_create, .keys_recur = true},
-	{"irdma", IWARP, 0x8086, FRWR, 4063, 13, 13, 127, 255, irdma_create, .uncrossed_depths = true},
-	{"i40iw", IWARP, 0x8086, FRWR, 1023, 3, 1, 63, 127, i40iw_create, .uncrossed_depths = true},
-	{"bnxt_re", ROCE, 0x14e4, FRWR | WINDOWS, 65407, 6, 6, 126, 126, bnxt_re_create, .no_send_with_inv = true},
+	{"mlx5_ib", INFINIBAND, 0x02c9, FRWR | WINDOWS, 32768, 30, 30, 16, 16, mlx5_create, .keys_recur = true},
+	{"irdma", IWARP, 0x8086, FRWR, 4063, 13, 13, 127, 255, irdma_create, .uncrossed_depths = true, .inlines_one_sge = true},
+	{"irdma_roce", ROCE, 0x8086, FRWR | WINDOWS, 4063, 13, 13, 127, 255, irdma_create, .inlines_one_sge = true},
+	{"i40iw", IWARP, 0x8086, FRWR, 1023, 3, 1, 63, 127, i40iw_create, .uncrossed_depths = true, .inlines_one_sge = true},
+	{"bnxt_re", ROCE, 0x14e4, FRWR | WINDOWS, 65407, 6, 6, 126, 126, bnxt_re_create, .no_send_with_inv = true,
+	 .spoils_inline = true, .stale_length = true},
 	{"cxgb4", IWARP, 0x1425, FRWR, 8191, 17, 1, 32, 32, cxgb4_create, .refuses_stag_0 = true, .refuses_in_error = true},
 	{"rdmavt", INFINIBAND, 0x1175, FRWR, 16383, 96, 96, 16, 255, rdmavt_create},
 };

@@ -6,12 +6,76 @@
 
 #undef ibv_query_port
 
-pthread_mutex_t standin_lock = PTHREAD_MUTEX_INITIALIZER;
+atomic_bool standin_lock;
+char standin_fault[64];
 const struct driver *driver;
 struct ibv_context standin_context;
 
 static struct ibv_device device;
 static struct qp *all_qps;
+
+// Counts and costs.
+
+enum { PAGE = 4096, HEADER = 512 };
+
+static struct standin_counts counts;
+static struct standin_costs costs;
+
+static void count(struct standin_counts *out)
+{
+	LOCKED;
+	*out = counts;
+}
+
+static void charge(const struct standin_costs *in)
+{
+	LOCKED;
+	costs = *in;
+	counts.peak_bytes = counts.mr_bytes + counts.queue_bytes;
+}
+
+static void set_fault(const char *name)
+{
+	LOCKED;
+	snprintf(standin_fault, sizeof(standin_fault), "%s", name);
+}
+
+struct standin_meter standin_meter = {count, charge, set_fault};
+
+// pin adds bytes to a count of locked memory, if the limit has room for them.
+static bool pin(int64_t *account, int64_t bytes)
+{
+	int64_t total = counts.mr_bytes + counts.queue_bytes + bytes;
+
+	if (costs.memlock && total > costs.memlock)
+		return errno = ENOMEM, false;
+	*account += bytes;
+	if (total > counts.peak_bytes)
+		counts.peak_bytes = total;
+	return true;
+}
+
+static int64_t pages_of(uint64_t addr, uint64_t length) { return (addr % PAGE + length + PAGE - 1) / PAGE * PAGE; }
+
+static uint32_t power_of_two(uint32_t n) { return n < 2 ? 1 : 1u << (32 - __builtin_clz(n - 1)); }
+
+static int64_t nanoseconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+// take_time spins for so long, and then sleeps as a driver does. The lock is not held.
+static void take_time(int64_t spin_ns)
+{
+	struct timespec left = {costs.wait_ns / 1000000000, costs.wait_ns % 1000000000};
+
+	if (spin_ns)
+		for (int64_t end = nanoseconds() + spin_ns; nanoseconds() < end;) {}
+	while (costs.wait_ns && nanosleep(&left, &left)) {}
+}
 
 // Keys. A key is an index and a tag, and the lowest free index is the next used.
 
@@ -26,20 +90,29 @@ struct key {
 
 enum { MAX_KEYS = 1 << 16 };
 static struct key keys[MAX_KEYS];
+static uint32_t lowest_free = 16;
 
 static struct key *new_key(struct ibv_pd *pd, bool window)
 {
-	uint32_t i = 16;
+	uint32_t i = lowest_free;
 
 	while (keys[i].used)
 		if (++i == MAX_KEYS)
 			misuse("keys have leaked");
+	lowest_free = i;
 	uint8_t tag = keys[i].key + !driver->keys_recur;
 	keys[i] = (struct key){.key = i << 8 | tag, .used = true, .window = window, .valid = !window, .pd = pd};
 	return &keys[i];
 }
 
 static struct key *key_at(uint32_t key) { return &keys[(key >> 8) % MAX_KEYS]; }
+
+static void free_key(uint32_t key)
+{
+	key_at(key)->used = key_at(key)->valid = false;
+	if (key >> 8 < lowest_free)
+		lowest_free = key >> 8;
+}
 
 static bool allows(struct qp *qp, uint32_t key, uint64_t addr, uint64_t length, unsigned access)
 {
@@ -62,11 +135,19 @@ static bool invalidate(struct qp *qp, uint32_t key)
 
 // Completion queues.
 
+// Polling a send request's completion frees its slot, and those of the silent ones before it.
+struct cqe {
+	struct ibv_wc wc;
+	struct qp *sender;
+	int slots;
+};
+
 struct cq {
 	struct ibv_cq ibv;
 	bool armed;
-	unsigned head, tail;
-	struct ibv_wc wcs[];
+	_Atomic unsigned head, tail;
+	_Atomic int64_t empty_polls; // that took no lock, and are not yet in the counts
+	struct cqe ring[];
 };
 
 struct channel {
@@ -74,26 +155,37 @@ struct channel {
 	struct ibv_cq *cq;
 };
 
-static void complete(struct qp *qp, struct ibv_wc wc)
+static void complete(struct qp *qp, struct ibv_wc wc, int slots)
 {
 	struct cq *cq = (struct cq *)qp->ibv.send_cq;
 
 	if (cq->tail - cq->head == cq->ibv.cqe)
 		misuse("a completion queue has overflowed");
-	cq->wcs[cq->tail++ % cq->ibv.cqe] = wc;
+	cq->ring[cq->tail % cq->ibv.cqe] = (struct cqe){wc, qp, slots};
+	atomic_store_explicit(&cq->tail, cq->tail + 1, memory_order_release);
 	if (cq->armed)
-		eventfd_write(cq->ibv.channel->fd, 1);
+		counts.interrupts++, eventfd_write(cq->ibv.channel->fd, 1);
 	cq->armed = false;
 }
 
 static int poll_cq(struct ibv_cq *ibv, int max, struct ibv_wc *wc)
 {
-	LOCKED;
 	struct cq *cq = (struct cq *)ibv;
 	int n = 0;
 
-	while (n < max && cq->head != cq->tail)
-		wc[n++] = cq->wcs[cq->head++ % ibv->cqe];
+	if (cq->head == cq->tail)
+		return atomic_fetch_add(&cq->empty_polls, 1), 0;
+	LOCKED;
+	for (; n < max && cq->head + n != cq->tail; n++) {
+		struct cqe *e = &cq->ring[(cq->head + n) % ibv->cqe];
+		wc[n] = e->wc;
+		if (e->sender)
+			e->sender->nsends -= e->slots;
+	}
+	int64_t empty = atomic_exchange(&cq->empty_polls, 0);
+
+	cq->head += n;
+	counts.polls += 1 + empty, counts.empty_polls += empty, counts.completions += n;
 	return n;
 }
 
@@ -115,44 +207,49 @@ struct work {
 	char copy[512]; // of inline data
 };
 
-static struct work *append(struct work **list, uint64_t id, struct ibv_sge *sges, int n)
-{
-	struct work *w = calloc(1, sizeof(*w));
+static struct work *spare_work;
 
-	w->wr.wr_id = id;
-	w->wr.num_sge = n;
+static struct work *append(struct work **first, struct work **last, uint64_t id, struct ibv_sge *sges, int n)
+{
+	struct work *w = spare_work ? spare_work : calloc(1, sizeof(*w));
+
+	spare_work = w->next;
+	w->next = NULL, w->length = 0;
+	w->wr.wr_id = id, w->wr.num_sge = n, w->wr.send_flags = 0;
 	for (int i = 0; i < n; i++) {
 		w->sges[i] = sges[i];
 		w->length += sges[i].length;
 	}
-	while (*list)
-		list = &(*list)->next;
-	return *list = w;
+	*(*first ? &(*last)->next : first) = w;
+	return *last = w;
 }
 
-static void drop_first(struct work **list, int *count)
+static void drop_first(struct work **list)
 {
 	struct work *w = *list;
 
 	*list = w->next;
-	--*count;
-	free(w);
+	w->next = spare_work, spare_work = w;
 }
 
 static void end_send(struct qp *qp, enum ibv_wc_status status)
 {
 	struct ibv_send_wr *wr = &qp->sends->wr;
 
-	if (status || wr->send_flags & IBV_SEND_SIGNALED)
-		complete(qp, (struct ibv_wc){.wr_id = wr->wr_id, .status = status});
-	drop_first(&qp->sends, &qp->nsends);
+	qp->silent++;
+	if (status || wr->send_flags & IBV_SEND_SIGNALED) {
+		complete(qp, (struct ibv_wc){.wr_id = wr->wr_id, .status = status}, qp->silent);
+		qp->silent = 0;
+	}
+	drop_first(&qp->sends);
 }
 
 static void end_recv(struct qp *qp, struct ibv_wc wc)
 {
 	wc.wr_id = qp->recvs->wr.wr_id;
-	complete(qp, wc);
-	drop_first(&qp->recvs, &qp->nrecvs);
+	complete(qp, wc, 0);
+	drop_first(&qp->recvs);
+	qp->nrecvs--;
 }
 
 void fail_qp(struct qp *qp)
@@ -176,7 +273,8 @@ static bool owns_buffers(struct qp *qp, struct work *w, unsigned access)
 static void move(struct work *w, uint64_t flat, bool in)
 {
 	for (struct ibv_sge *s = w->sges; s < w->sges + w->wr.num_sge; flat += s++->length)
-		memmove((void *)(in ? s->addr : flat), (void *)(in ? flat : s->addr), s->length);
+		memmove((void *)(in ? s->addr : flat), (void *)(in ? flat : s->addr),
+			costs.headers_only && s->length > HEADER ? HEADER : s->length);
 }
 
 enum { MUST_WAIT = -1 };
@@ -263,9 +361,9 @@ static int run_request(struct qp *qp, struct work *w)
 	struct qp *peer = qp->peer;
 
 	if (op == IBV_WR_BIND_MW)
-		return run_bind(qp, w);
+		return counts.binds++, run_bind(qp, w);
 	if (op == IBV_WR_LOCAL_INV)
-		return invalidate(qp, w->wr.invalidate_rkey) ? 0 : IBV_WC_MW_BIND_ERR;
+		return counts.local_invs++, invalidate(qp, w->wr.invalidate_rkey) ? 0 : IBV_WC_MW_BIND_ERR;
 	if (!owns_buffers(qp, w, read || atomic ? sink : 0))
 		return IBV_WC_LOC_PROT_ERR;
 	if (qp->ibv.qp_type == IBV_QPT_UD)
@@ -324,18 +422,27 @@ static int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send
 	INJECT(errno);
 	struct qp *qp = (struct qp *)ibv;
 	int err = 0;
+	uint32_t last_length = 0;
 
+	counts.doorbells++;
 	for (; wr && !(err = check_send(qp, wr)); wr = wr->next) {
-		struct work *w = append(&qp->sends, wr->wr_id, wr->sg_list, wr->num_sge);
-		qp->nsends++;
-		w->wr = *wr;
+		bool is_inline = wr->send_flags & IBV_SEND_INLINE;
+		int sges = is_inline && driver->inlines_one_sge && wr->num_sge > 1 ? 1 : wr->num_sge;
+		struct work *w = append(&qp->sends, &qp->last_send, wr->wr_id, wr->sg_list, sges);
+
+		qp->nsends++, counts.requests++;
+		w->wr = *wr, w->wr.num_sge = sges;
 		if (wr->opcode == IBV_WR_BIND_MW)
 			w->window_key = wr->bind_mw.mw->rkey;
-		if (wr->send_flags & IBV_SEND_INLINE) {
+		if (wr->opcode == IBV_WR_RDMA_WRITE && !sges && driver->stale_length)
+			w->length = last_length;
+		if (is_inline) {
 			move(w, (uintptr_t)w->copy, false);
+			w->copy[0] ^= driver->spoils_inline;
 			w->sges[0] = (struct ibv_sge){(uintptr_t)w->copy, w->length};
 			w->wr.num_sge = 1;
 		}
+		last_length = w->length;
 	}
 	*bad = wr;
 	(ibv->state == IBV_QPS_ERR ? fail_qp : run_queue)(qp);
@@ -348,12 +455,13 @@ static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv
 	INJECT(errno);
 	struct qp *qp = (struct qp *)ibv;
 
+	counts.recv_posts++;
 	for (; (*bad = wr); wr = wr->next) {
 		if (ibv->state == IBV_QPS_ERR && driver->refuses_in_error)
 			return EINVAL;
 		if (qp->nrecvs == qp->cap.max_recv_wr)
 			return ENOMEM;
-		append(&qp->recvs, wr->wr_id, wr->sg_list, wr->num_sge);
+		append(&qp->recvs, &qp->last_recv, wr->wr_id, wr->sg_list, wr->num_sge);
 		qp->nrecvs++;
 	}
 	if (ibv->state == IBV_QPS_ERR)
@@ -367,10 +475,19 @@ static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
+	take_time(costs.reg_ns + length * costs.reg_ps / 1000);
 	LOCKED;
 	INJECT(NULL);
-	if (fault(access & IBV_ACCESS_RELAXED_ORDERING ? "no-relaxed" : "only-relaxed"))
+	bool relaxed = access & IBV_ACCESS_RELAXED_ORDERING;
+	bool writable = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+
+	if (relaxed && fault("no-relaxed"))
 		return errno = EOPNOTSUPP, NULL;
+	if (writable && (uintptr_t)addr - costs.file_addr < costs.file_length)
+		return errno = EFAULT, NULL;
+	if (!pin(&counts.mr_bytes, pages_of((uintptr_t)addr, length)))
+		return NULL;
+	counts.regs++, counts.relaxed_regs += relaxed, counts.reg_bytes += length, counts.mrs++;
 	struct key *k = new_key(pd, false);
 	struct ibv_mr *mr = malloc(sizeof(*mr));
 
@@ -381,8 +498,10 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
+	take_time(0);
 	LOCKED;
-	key_at(mr->lkey)->used = key_at(mr->lkey)->valid = false;
+	free_key(mr->lkey);
+	counts.deregs++, counts.mrs--, counts.mr_bytes -= pages_of((uintptr_t)mr->addr, mr->length);
 	free(mr);
 	return 0;
 }
@@ -393,6 +512,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 	INJECT(NULL);
 	struct ibv_mw *mw = malloc(sizeof(*mw));
 
+	counts.mws++;
 	*mw = (struct ibv_mw){pd->context, pd, new_key(pd, true)->key, .type = type};
 	return mw;
 }
@@ -404,7 +524,8 @@ static int dealloc_mw(struct ibv_mw *mw)
 		for (struct work *w = qp->sends; w; w = w->next)
 			if (w->wr.opcode == IBV_WR_BIND_MW && w->wr.bind_mw.mw == mw)
 				misuse("a window was freed while its bind could still run");
-	key_at(mw->rkey)->used = key_at(mw->rkey)->valid = false;
+	free_key(mw->rkey);
+	counts.mws--;
 	free(mw);
 	return 0;
 }
@@ -473,15 +594,19 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
+	LOCKED;
 	INJECT(NULL);
 	struct ibv_pd *pd = calloc(1, sizeof(*pd));
 
+	counts.pds++;
 	pd->context = context;
 	return pd;
 }
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
+	LOCKED;
+	counts.pds--;
 	free(pd);
 	return 0;
 }
@@ -502,19 +627,30 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 	return 0;
 }
 
+static int64_t cq_bytes(int entries) { return pages_of(0, 64 * power_of_two(entries + 1)); }
+
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *user, struct ibv_comp_channel *channel, int vector)
 {
+	LOCKED;
 	INJECT(NULL);
 	if (fault("stingy") && entries > 2048)
 		return errno = EINVAL, NULL;
-	struct cq *cq = calloc(1, sizeof(*cq) + entries * sizeof(struct ibv_wc));
+	if (!pin(&counts.queue_bytes, cq_bytes(entries)))
+		return NULL;
+	struct cq *cq = calloc(1, sizeof(*cq) + entries * sizeof(struct cqe));
 
+	counts.cqs++;
 	cq->ibv.context = context, cq->ibv.channel = channel, cq->ibv.cqe = entries;
 	return ((struct channel *)channel)->cq = &cq->ibv;
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
+	LOCKED;
+	for (struct qp *qp = all_qps; qp; qp = qp->next)
+		if (qp->ibv.send_cq == cq)
+			misuse("a completion queue was destroyed under a queue pair");
+	counts.cqs--, counts.queue_bytes -= cq_bytes(cq->cqe);
 	free(cq);
 	return 0;
 }
@@ -550,11 +686,19 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 		errno = err;
 	if (err)
 		return NULL;
+	// The rings have the sizes of mlx5's, which are the largest.
+	uint32_t gather = 16 * init->cap.max_send_sge, copy = 4 + init->cap.max_inline_data;
+	uint32_t request = round_up(192 + (gather > copy ? gather : copy), 64);
+	int64_t pinned = pages_of(0, power_of_two(init->cap.max_send_wr * request) + 16 * power_of_two(init->cap.max_recv_wr));
+
+	if (!pin(&counts.queue_bytes, pinned))
+		return NULL;
 	struct qp *qp = calloc(1, sizeof(*qp));
 
+	counts.qps++;
 	qp->ibv = (struct ibv_qp){.context = pd->context, .pd = pd, .send_cq = init->send_cq, .recv_cq = init->recv_cq,
 				  .qp_num = ++last_number, .state = IBV_QPS_INIT, .qp_type = init->qp_type};
-	qp->cap = init->cap, qp->next = all_qps;
+	qp->cap = init->cap, qp->pinned = pinned, qp->next = all_qps;
 	return &(all_qps = qp)->ibv;
 }
 
@@ -586,11 +730,17 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
 {
 	LOCKED;
 	struct qp *qp = (struct qp *)ibv, **link = &all_qps;
+	struct cq *cq = (struct cq *)ibv->send_cq;
 
+	// Its completions stay in the queue, as on rxe.
+	for (unsigned i = cq->head; i != cq->tail; i++)
+		if (cq->ring[i % cq->ibv.cqe].sender == qp)
+			cq->ring[i % cq->ibv.cqe].sender = NULL;
 	while (qp->sends)
-		drop_first(&qp->sends, &qp->nsends);
+		drop_first(&qp->sends);
 	while (qp->recvs)
-		drop_first(&qp->recvs, &qp->nrecvs);
+		drop_first(&qp->recvs);
+	counts.qps--, counts.queue_bytes -= qp->pinned;
 	if (qp->peer)
 		qp->peer->peer = NULL;
 	while (*link != qp)

@@ -74,9 +74,21 @@ func addrPort(c *C.struct_sockaddr) netip.AddrPort {
 	case unix.AF_INET:
 		return netip.AddrPortFrom(netip.AddrFrom4((*unix.RawSockaddrInet4)(unsafe.Pointer(c)).Addr), port)
 	case unix.AF_INET6:
-		return netip.AddrPortFrom(netip.AddrFrom16(sa.Addr).Unmap(), port)
+		ip := netip.AddrFrom16(sa.Addr).Unmap()
+		if ip.IsLinkLocalUnicast() && sa.Scope_id != 0 {
+			ip = ip.WithZone(zoneName(int(sa.Scope_id)))
+		}
+		return netip.AddrPortFrom(ip, port)
 	}
 	return netip.AddrPort{}
+}
+
+// zoneName names an interface as package net does.
+func zoneName(index int) string {
+	if link, err := net.InterfaceByIndex(index); err == nil {
+		return link.Name
+	}
+	return strconv.Itoa(index)
 }
 
 // takenInTCP reports whether a TCP socket could not be bound to addr as siw binds it.
@@ -96,4 +108,12 @@ func takenInTCP(addr netip.AddrPort) bool {
 
 func (id *cmID) localAddr() netip.AddrPort { return addrPort(C.rdma_get_local_addr(id.c)) }
 
-func (id *cmID) remoteAddr() netip.AddrPort { return addrPort(C.rdma_get_peer_addr(id.c)) }
+// remoteAddr takes a missing zone from the local address. The kernel's route names the
+// peer by its GID alone.
+func (id *cmID) remoteAddr() netip.AddrPort {
+	addr := addrPort(C.rdma_get_peer_addr(id.c))
+	if ip := addr.Addr(); ip.IsLinkLocalUnicast() && ip.Zone() == "" {
+		return netip.AddrPortFrom(ip.WithZone(id.localAddr().Addr().Zone()), addr.Port())
+	}
+	return addr
+}

@@ -217,6 +217,7 @@ func statusError(status int) error {
 // Reasons in an InfiniBand REJ.
 const (
 	rejInvalidServiceID = 8
+	rejInvalidMTU       = 26
 	rejConsumer         = 28
 )
 
@@ -226,6 +227,8 @@ func rejection(t *traits, status int) error {
 		return verbs.ErrRefused
 	case t.siw, !t.iwarp && status == rejConsumer:
 		return verbs.ErrRejected
+	case !t.iwarp && status == rejInvalidMTU:
+		return fmt.Errorf("%w: %w for its link: give both interfaces the same MTU", verbs.ErrRejected, verbs.ErrMTU)
 	case t.iwarp: // drivers differ on which status stands for which
 		return fmt.Errorf("%w, or %w", verbs.ErrRefused, verbs.ErrRejected)
 	}

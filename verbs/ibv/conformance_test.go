@@ -48,11 +48,22 @@ func findTarget(t *testing.T) target {
 	defer l.Close()
 	d.traits = l.(*listener).ids[0].dev.traits
 	t.Cleanup(func() {
-		if n, arenas := lockedBytes.Load(), len(heap.arenas()); n != 0 || arenas != 0 {
-			t.Errorf("%d bytes are still registered, and %d arenas mapped", n, arenas)
+		// An iWARP dial that was abandoned frees its queues in the background.
+		if !eventually(func() bool { return memlock.locked.Load() == 0 && len(heap.mappings()) == 0 }) {
+			t.Errorf("%d bytes are still locked, and %d mappings are left", memlock.locked.Load(), len(heap.mappings()))
 		}
 	})
 	return d
+}
+
+// eventually waits for what happens in the background, and has no event to wait on.
+func eventually(done func() bool) bool {
+	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
 }
 
 // eachMode runs f in each registration mode that the device has.

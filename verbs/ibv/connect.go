@@ -29,7 +29,7 @@ const (
 )
 
 type system struct {
-	connections atomic.Uint32 // for taking completion vectors in turn
+	groups atomic.Uint32 // for taking completion vectors in turn
 }
 
 func (p *Provider) resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
@@ -46,6 +46,7 @@ func (p *Provider) resolve(ctx context.Context, addr string, cfg verbs.QPConfig)
 			return nil, err
 		}
 		q := p.newQP(id)
+		q.info.RemoteAddr = to // which has the zone, whatever the kernel reports
 		if err := q.start(cfg); err != nil {
 			return nil, err
 		}

@@ -8,8 +8,6 @@ import "C"
 import (
 	"cmp"
 	"fmt"
-	"math"
-	"syscall"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -19,8 +17,16 @@ const (
 	maxDepth     = 1 << 14
 	minSGE       = 2 // a header and a payload
 
-	// queueBytes is about what a card locks for each slot of a queue.
-	queueBytes = 512
+	// The device's send queue is a window onto the provider's own, which grows with
+	// its use. So the device's need only be deep enough to keep the link busy. It
+	// is deeper for the first fewQPs of a device, where locked memory is ample.
+	shallowQueue = 128
+	deepQueue    = 512
+	fewQPs       = 32
+
+	// These are about what a card locks for each slot of a queue.
+	sendSlotBytes = 512
+	recvSlotBytes = 32
 )
 
 // inlineSizes are tried in turn, because no verb reports the limit.
@@ -30,16 +36,21 @@ var inlineSizes = []C.uint32_t{192, 96, 64, 48, 0}
 func (q *qp) create(cfg verbs.QPConfig) (err error) {
 	attr := &q.dev.attr
 	limit := min(int(attr.max_qp_wr), int(attr.max_cqe)/2, maxDepth)
+	sendDepth, deviceDepth := min(cmp.Or(max(cfg.SendDepth, 0), defaultDepth), maxDepth), shallowQueue
+	if q.dev.population() < fewQPs && memlockIsAmple() {
+		deviceDepth = deepQueue
+	}
 	want := C.struct_ibv_qp_cap{
-		max_send_wr:  C.uint32_t(min(cmp.Or(max(cfg.SendDepth, 0), defaultDepth), limit)),
+		max_send_wr:  C.uint32_t(min(sendDepth, deviceDepth, limit)),
 		max_recv_wr:  C.uint32_t(min(cmp.Or(max(cfg.RecvDepth, 0), defaultDepth), limit)),
 		max_send_sge: C.uint32_t(min(attr.max_sge, C.XR_MAX_SGE)),
 		max_recv_sge: 1,
 	}
-	if q.domain, err = q.dev.joinDomain(q.windows, q.windows); err != nil {
+	q.noKeys = cfg.NoKeys || q.datagrams != nil
+	if q.domain, err = q.dev.joinDomain(q.windows, q.windows || q.noKeys && !q.dev.sinkNeedsKey); err != nil {
 		return err
 	}
-	if err := q.createCQ(&want); err != nil {
+	if err := q.joinGroup(&want); err != nil {
 		return err
 	}
 	got, err := q.negotiateQP(want)
@@ -49,9 +60,10 @@ func (q *qp) create(cfg verbs.QPConfig) (err error) {
 	// A driver may succeed and give less than was asked. More is of no use, since
 	// the completion queue has been sized.
 	sges := int(min(got.max_send_sge, q.asked.max_send_sge))
+	q.sq.depth = uint64(min(got.max_send_wr, q.asked.max_send_wr))
 	q.info.Caps = verbs.Caps{
 		Ops:                q.dev.ops(),
-		SendDepth:          int(min(got.max_send_wr, q.asked.max_send_wr)),
+		SendDepth:          sendDepth,
 		RecvDepth:          int(min(got.max_recv_wr, q.asked.max_recv_wr)),
 		MaxSGE:             sges,
 		MaxReadSGE:         min(max(int(attr.max_sge_rd), 1), sges),
@@ -59,15 +71,21 @@ func (q *qp) create(cfg verbs.QPConfig) (err error) {
 		RemoteInvalidation: q.windows,
 		RNRRetry:           !q.dev.iwarp,
 		KeysRecur:          q.dev.keysRecur(q.windows),
+		PinsReceives:       true,
+		SilentDeath:        !q.dev.iwarp,
 	}
-	if c := &q.info.Caps; min(c.SendDepth, c.RecvDepth, c.MaxSGE) < 1 {
+	if c := &q.info.Caps; min(int(q.sq.depth), c.RecvDepth, c.MaxSGE) < 1 {
 		return fmt.Errorf("ibv: create a queue pair on %s: the driver gave %d send requests of %d buffers, and %d Receives",
-			q.dev.name, c.SendDepth, c.MaxSGE, c.RecvDepth)
+			q.dev.name, q.sq.depth, c.MaxSGE, c.RecvDepth)
 	}
 	return nil
 }
 
 func slots(c *C.struct_ibv_qp_cap) int { return int(c.max_send_wr + c.max_recv_wr) }
+
+func ringBytes(c *C.struct_ibv_qp_cap) int {
+	return int(c.max_send_wr)*sendSlotBytes + int(c.max_recv_wr)*recvSlotBytes
+}
 
 // halveDepth halves the deeper queue, and reports whether one was deep enough for that.
 func halveDepth(c *C.struct_ibv_qp_cap) bool {
@@ -87,10 +105,15 @@ func halveDepth(c *C.struct_ibv_qp_cap) bool {
 // guide, because each holds only while the others are small. Nor is the errno:
 // drivers refuse with EINVAL, E2BIG or ENOMEM, and Broadcom's leaves it unset.
 func (q *qp) negotiateQP(want C.struct_ibv_qp_cap) (got C.struct_ibv_qp_cap, err error) {
+	sizes := inlineSizes
+	if q.dev.broadcom {
+		sizes = []C.uint32_t{0}
+	}
 	for {
-		for _, want.max_inline_data = range inlineSizes {
+		for _, want.max_inline_data = range sizes {
 			if got, err = q.createQP(want); err == nil {
 				q.asked = want
+				reserve(ringBytes(&want), forMessage)
 				return got, nil
 			}
 		}
@@ -99,50 +122,14 @@ func (q *qp) negotiateQP(want C.struct_ibv_qp_cap) (got C.struct_ibv_qp_cap, err
 		case want.max_send_sge > minSGE:
 			want.max_send_sge = max(want.max_send_sge/2, minSGE)
 		default:
-			return got, lockError("create a queue pair on "+q.dev.name, slots(&want)*queueBytes, err)
+			return got, lockError("create a queue pair on "+q.dev.name, ringBytes(&want), err)
 		}
 	}
-}
-
-// createCQ makes a completion queue with room for both queues, which it shortens
-// if it has to.
-func (q *qp) createCQ(want *C.struct_ibv_qp_cap) (err error) {
-	context := q.dev.context
-	vector, vectors := int(q.provider.sys.connections.Add(1)&math.MaxInt32), max(int(context.num_comp_vectors), 1)
-	if list := q.provider.cfg.CompletionVectors; len(list) == 0 {
-		vector %= vectors
-	} else if vector = list[vector%len(list)]; vector >= vectors {
-		return fmt.Errorf("ibv: Config.CompletionVectors holds %d, and %s has vectors 0 to %d", vector, q.dev.name, vectors-1)
-	}
-	if q.channel, err = C.ibv_create_comp_channel(context); q.channel == nil {
-		return stepError("create a completion channel", err)
-	}
-	if q.events, err = newEventFile(int(q.channel.fd), "completion channel"); err != nil {
-		return err
-	}
-	for {
-		err = withRoom(slots(want)*queueBytes, func() (err error) {
-			if q.cq, err = C.ibv_create_cq(context, C.int(slots(want)), nil, q.channel, C.int(vector)); q.cq != nil {
-				return nil
-			}
-			return cmp.Or(err, errNoReason)
-		})
-		if err == nil {
-			break
-		}
-		if !halveDepth(want) {
-			return lockError("create a completion queue on "+q.dev.name, slots(want)*queueBytes, err)
-		}
-	}
-	if err := errnoOf(C.ibv_req_notify_cq(q.cq, 0)); err != nil {
-		return stepError("arm the completion queue", err)
-	}
-	return nil
 }
 
 func (q *qp) createQP(want C.struct_ibv_qp_cap) (got C.struct_ibv_qp_cap, err error) {
-	err = withRoom(slots(&want)*queueBytes, func() error {
-		init := C.struct_ibv_qp_init_attr{send_cq: q.cq, recv_cq: q.cq, qp_type: C.IBV_QPT_RC, cap: want}
+	err = withRoom(ringBytes(&want), func() error {
+		init := C.struct_ibv_qp_init_attr{send_cq: q.group.cq, recv_cq: q.group.cq, qp_type: C.IBV_QPT_RC, cap: want}
 		err := q.tryCreateQP(&init)
 		got = init.cap
 		return err
@@ -221,7 +208,7 @@ func (q *qp) isolate() {
 	for n := r.head; n < r.tail; n++ {
 		h := &r.at(n).hold
 		if len(h.buf) > 0 {
-			if h.reg, err = private.cover(h.buf, localWrite); err != nil {
+			if h.reg, err = private.loose.cover(h.buf, localWrite, forMessage); err != nil {
 				q.fail(err)
 				return
 			}
@@ -235,18 +222,11 @@ func (q *qp) isolate() {
 // looked at: they come only from a device that has gone.
 func (q *qp) destroyQueues() {
 	q.destroyQP()
+	unreserve(ringBytes(&q.asked), forMessage)
 	if q.datagrams != nil {
 		q.datagrams.forgetRoutes()
 	}
-	if q.cq != nil {
-		C.ibv_destroy_cq(q.cq)
-	}
-	if q.events != nil {
-		q.events.close()
-	}
-	// A card that has gone cannot destroy the completion queue, and libibverbs
-	// then keeps the channel open.
-	if q.channel != nil && C.ibv_destroy_comp_channel(q.channel) != 0 {
-		syscall.Close(int(q.channel.fd))
+	if q.group != nil {
+		q.leaveGroup()
 	}
 }

@@ -138,8 +138,7 @@ func (q *qp) enableDatagrams() (err error) {
 		return err
 	}
 	d.slab.user = d.slab.buf
-	d.slab.reg, err = q.register(d.slab.buf, localWrite)
-	return err
+	return q.register(&d.slab, &q.domain.loose, localWrite, forMessage, false)
 }
 
 func (q *qp) checkDatagram(to *verbs.Destination, length int) error {

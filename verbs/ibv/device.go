@@ -8,6 +8,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -29,6 +30,10 @@ type traits struct {
 	name            string
 	attr            C.struct_ibv_device_attr
 	iwarp, rxe, siw bool
+
+	// Broadcom's driver can corrupt inline data from rdma-core 47 to 56, and before 50 gives an
+	// empty Write the length of the request before it in a chain. No verb tells the version.
+	broadcom bool
 }
 
 func queryTraits(context *C.struct_ibv_context) (traits, error) {
@@ -38,6 +43,7 @@ func queryTraits(context *C.struct_ibv_context) (traits, error) {
 	}
 	t.iwarp = context.device.transport_type == C.IBV_TRANSPORT_IWARP
 	t.rxe, t.siw = t.attr.vendor_id == vendorRXE, t.attr.vendor_id == vendorSIW
+	t.broadcom = t.attr.vendor_id == vendorBroadcom
 	return t, nil
 }
 
@@ -115,8 +121,12 @@ type device struct {
 	sinkNeedsKey bool
 
 	mu     sync.Mutex
-	shared *domain            // of the queue pairs that use windows
+	shared map[bool]*domain   // by whether their queue pairs use windows
 	qps    map[C.uint32_t]*qp // by number
+	ports  map[C.uint8_t]*port
+
+	groupsMu sync.Mutex
+	groups   map[kin][]*group
 }
 
 func openDevice(context *C.struct_ibv_context) (*device, error) {
@@ -124,7 +134,11 @@ func openDevice(context *C.struct_ibv_context) (*device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &device{traits: t, context: context, sinkNeedsKey: t.iwarp && !t.siw, qps: make(map[C.uint32_t]*qp)}
+	d := &device{
+		traits: t, context: context, sinkNeedsKey: t.iwarp && !t.siw,
+		shared: make(map[bool]*domain), qps: make(map[C.uint32_t]*qp),
+		ports: make(map[C.uint8_t]*port), groups: make(map[kin][]*group),
+	}
 	if d.events, err = newEventFile(int(context.async_fd), "events of "+t.name); err != nil {
 		return nil, err
 	}
@@ -166,17 +180,33 @@ func (d *device) setQP(qpn C.uint32_t, q *qp) {
 	}
 }
 
+func (d *device) population() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.qps)
+}
+
+func (d *device) port(number C.uint8_t) *port {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.ports[number] == nil {
+		d.ports[number] = newPort(fmt.Sprintf("%s/ports/%d", C.GoString(&d.context.device.ibdev_path[0]), number))
+		d.ports[number].count() // Later readings count from this one.
+	}
+	return d.ports[number]
+}
+
 // joinDomain returns the domain for a new queue pair, which must leave it.
 func (d *device) joinDomain(windows, shared bool) (dom *domain, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if dom = d.shared; dom == nil || !shared {
-		if dom, err = newDomain(d.context, windows); err != nil {
+	if dom = d.shared[windows]; dom == nil || !shared {
+		if dom, err = newDomain(d.context, windows, shared); err != nil {
 			return nil, err
 		}
 	}
-	if shared && !dom.shared {
-		d.shared, dom.shared = dom, true
+	if shared {
+		d.shared[windows] = dom
 	}
 	dom.users++
 	return dom, nil
@@ -186,8 +216,8 @@ func (d *device) leaveDomain(dom *domain) {
 	d.mu.Lock()
 	dom.users--
 	last := dom.users == 0
-	if last && d.shared == dom {
-		d.shared = nil
+	if last {
+		maps.DeleteFunc(d.shared, func(_ bool, x *domain) bool { return x == dom })
 	}
 	d.mu.Unlock()
 	if last {

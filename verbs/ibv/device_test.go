@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -61,6 +62,12 @@ func newEnd(t *testing.T, q verbs.QP) *end {
 // connect returns both ends of a connection. before runs on the client's first.
 func connect(t *testing.T, p *Provider, listenOn, host string, before ...func(*end)) (client, server *end) {
 	t.Helper()
+	return connectWith(t, p, listenOn, host, verbs.QPConfig{}, before...)
+}
+
+// connectWith is connect with settings for the server.
+func connectWith(t *testing.T, p *Provider, listenOn, host string, cfg verbs.QPConfig, before ...func(*end)) (client, server *end) {
+	t.Helper()
 	l, err := p.Listen(t.Context(), listenOn)
 	must(t, err)
 	defer l.Close()
@@ -75,7 +82,7 @@ func connect(t *testing.T, p *Provider, listenOn, host string, before ...func(*e
 	go func() { result <- client.Connect(t.Context(), param) }()
 	r, err := l.Accept(t.Context())
 	must(t, err)
-	q, err = r.Open(verbs.QPConfig{})
+	q, err = r.Open(cfg)
 	must(t, err)
 	server = newEnd(t, q)
 	must(t, errors.Join(server.Connect(t.Context(), param), <-result))
@@ -162,11 +169,11 @@ func TestFastPath(t *testing.T) {
 		windows := client.Info().Registration == "windows"
 		var grew int64
 		allocs := testing.AllocsPerRun(50, func() {
-			before := lockedBytes.Load()
+			before := memlock.locked.Load()
 			_, err1 := server.PostRecv(recv)
 			_, err2 := m.Map(buf[4096:], verbs.RemoteWrite)
 			must(t, cmp.Or(err1, err2))
-			grew = lockedBytes.Load() - before
+			grew = memlock.locked.Load() - before
 			client.post(call)
 			server.wait()
 			if emulated := client.do(invalidate).Flags&verbs.Emulated != 0; emulated == windows {
@@ -174,7 +181,7 @@ func TestFastPath(t *testing.T) {
 			}
 			m.Unmap()
 		})
-		if allocs != 0 || (grew == 0) != windows {
+		if allocs != 0 && !race.Enabled || (grew == 0) != windows {
 			t.Errorf("a call makes %v allocations and registers %d bytes", allocs, grew)
 		}
 	})
@@ -233,17 +240,21 @@ func TestBufferIsFreeAfterLaterCompletion(t *testing.T) {
 	}
 }
 
-// On an iWARP card the sink of a Read is open to the peer only until it completes.
+// On an iWARP card a large sink of a Read is open to the peer only until it completes.
+// A small one is never open, and is copied.
 func TestKeyedSink(t *testing.T) {
-	d, p := findTarget(t), New(nil)
-	sink, source := alloc(t, p, 5000), randomize(make([]byte, 5000))
+	d, p := findTarget(t), New(&Config{NoWindows: true})
+	sink, source := alloc(t, p, maxCopy+1), randomize(make([]byte, maxCopy+1))
 	client, server := connect(t, p, d.anyPort(), d.host)
 	r := server.expose(source, verbs.RemoteRead)
 	client.QP.(*qp).dev.sinkNeedsKey = true
-	before := lockedBytes.Load()
-	client.do(rdma(verbs.OpRead, r, sink))
-	if left := lockedBytes.Load() - before; left != 0 || !bytes.Equal(sink, source) {
-		t.Errorf("%d bytes stay registered; the data is right: %v", left, bytes.Equal(sink, source))
+	for _, size := range []int{len(sink), 5000} {
+		clear(sink)
+		before := memlock.locked.Load()
+		client.do(rdma(verbs.OpRead, r, sink[:size]))
+		if left := memlock.locked.Load() - before; (left == 0) != (size > maxCopy) || !bytes.Equal(sink[:size], source[:size]) {
+			t.Errorf("after a Read of %d bytes, %d stay registered; the data is right: %v", size, left, bytes.Equal(sink[:size], source[:size]))
+		}
 	}
 }
 
@@ -326,9 +337,9 @@ func TestMemlock(t *testing.T) {
 		_, err = m.Map(huge, verbs.RemoteRead)
 		wantError(t, err, syscall.ENOMEM, "register 4194304 bytes", "limit is 2048 KiB", "ulimit -l")
 
-		server.post(rdma(verbs.OpWrite, r, huge))
+		server.post(&verbs.SendWR{SGL: [][]byte{huge}})
 		if wc := <-server.wcs; wc.Status != verbs.StatusLocalProtection {
-			t.Errorf("a Write larger than the limit ends with %v", wc.Status)
+			t.Errorf("a Send larger than the limit ends with %v", wc.Status)
 		}
 		wantError(t, server.Err(), syscall.ENOMEM, "limit is 2048 KiB")
 	})
@@ -349,6 +360,22 @@ func TestShortChains(t *testing.T) {
 		t.Error("the bytes differ")
 	}
 	client.do(&verbs.SendWR{Op: verbs.OpWrite})
+}
+
+// Some drivers spoil inline data, inline only one buffer, or give an empty Write the
+// length of the request before it.
+func TestSmallRequestsArriveWhole(t *testing.T) {
+	d := findTarget(t)
+	client, server := connect(t, New(nil), d.anyPort(), d.host)
+	for _, sgl := range [][][]byte{{[]byte("one and two")}, {[]byte("one "), []byte("and two")}} {
+		in := make([]byte, 16)
+		server.receive(in)
+		client.post(&verbs.SendWR{SGL: sgl, Flags: verbs.Deferred})
+		client.do(&verbs.SendWR{Op: verbs.OpWrite})
+		if got := string(in[:server.wait().Len]); got != "one and two" {
+			t.Errorf("got %q from %d buffers", got, len(sgl))
+		}
+	}
 }
 
 // Close does not wait for the peer's answer. siw would wait 10 s for it.

@@ -30,7 +30,7 @@ func stepError(step string, err error) error {
 		err = errNoReason
 	}
 	if errors.Is(err, syscall.EMFILE) {
-		return fmt.Errorf("ibv: %s: %w (a connection needs two; raise ulimit -n)", step, err)
+		return fmt.Errorf("ibv: %s: %w (raise ulimit -n)", step, err)
 	}
 	return fmt.Errorf("ibv: %s: %w", step, err)
 }
@@ -111,7 +111,7 @@ func lockError(step string, size int, err error) error {
 	if !outOfMemlock(err) || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
 		return stepError(step, err)
 	}
-	return &memlockError{step: step, size: uint64(size), held: uint64(lockedBytes.Load()), limit: limit.Cur, err: err}
+	return &memlockError{step: step, size: uint64(size), held: uint64(memlock.locked.Load()), limit: limit.Cur, err: err}
 }
 
 // outOfMemlock reports whether err is one that RLIMIT_MEMLOCK causes.

@@ -110,6 +110,7 @@ func setUint32[T ~uint32](field *T, value uint32) { *field = T(value) }
 
 func TestRejection(t *testing.T) {
 	wantError(t, rejection(&traits{}, rejInvalidServiceID), verbs.ErrRefused)
+	wantError(t, rejection(&traits{}, rejInvalidMTU), verbs.ErrMTU)
 	wantError(t, rejection(&traits{}, 3), verbs.ErrRejected, "reason 3")
 	wantError(t, rejection(&traits{iwarp: true}, -int(syscall.ECONNRESET)), verbs.ErrRefused)
 }
@@ -182,4 +183,43 @@ func TestSysfsEntry(t *testing.T) {
 	check("with no sysfs", false)
 	must(t, os.MkdirAll(path, 0o755))
 	check("with another sysfs", false)
+}
+
+func TestZoneSurvives(t *testing.T) {
+	for _, text := range []string{"[fe80::1%lo]:20049", "[fe80::1%9999]:1", "[2001:db8::1]:2", "192.0.2.1:3"} {
+		want := netip.MustParseAddrPort(text)
+		sa, err := sockaddr(want)
+		must(t, err)
+		if got := addrPort(sa); got != want {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	}
+}
+
+func TestPortCounters(t *testing.T) {
+	dir := t.TempDir()
+	p := newPort(dir)
+	for _, step := range []struct {
+		when                       string
+		timeouts, symbols, notices string
+		want                       tally
+	}{
+		{"at first", "100", "N/A", "7", tally{}},
+		{"after growth", "103", "5", "9", tally{3, 2}},
+		{"after a reset", "1", "6", "9", tally{5, 2}},
+	} {
+		for file, value := range map[string]string{
+			"hw_counters/local_ack_timeout_err": step.timeouts, "counters/symbol_error": step.symbols, "hw_counters/np_cnp_sent": step.notices,
+		} {
+			path := filepath.Join(dir, file)
+			must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(value+"\n"), 0o600)))
+		}
+		before := *p.latest.Load()
+		if p.read = time.Now().Add(time.Hour); p.count() != before {
+			t.Errorf("%s: the files were read while the last reading was fresh", step.when)
+		}
+		if p.read = (time.Time{}); p.count() != step.want {
+			t.Errorf("%s: got %+v, want %+v", step.when, p.count(), step.want)
+		}
+	}
 }

@@ -20,37 +20,59 @@ const (
 	maxSlotShift = 15
 	maxSlot      = 1 << maxSlotShift // a larger allocation is an arena of its own
 
-	// slabSize is small because, without windows, every connection that
-	// touches an arena is charged for all of it.
+	// slabSize is small because a domain that is not shared is charged for all of
+	// each arena that it touches.
 	slabSize = 64 << 10
+
+	// Where locked memory is ample, arenas of up to maxCarved bytes are cut from
+	// mappings on huge pages, which are pinned ten times as fast as small ones. The
+	// mappings grow with the heap, from one huge page to maxShared bytes.
+	hugePage  = 2 << 20
+	maxCarved = 4 << 20
+	maxShared = 16 << 20
 
 	// Empty arenas keep their registrations for the next Alloc, up to these
 	// limits, and only while a queue pair exists.
 	maxSpareBytes  = 32 << 20
-	maxSpareArenas = 64
+	maxSpareArenas = 256
 
-	maxAlloc = 1<<31 - 1<<20
+	maxAlloc = 1<<31 - 4<<20
 )
 
 var pageSize = os.Getpagesize()
 
-// An arena is one mapping, cut into equal slots. It is the unit of registration.
+// An arena is a span that is cut into equal slots.
 type arena struct {
-	mem  []byte
-	slot int
+	span
+	slot   int      // 0 for memory from Register, which has no slots
+	parent *mapping // nil if the arena is all of its mapping
 
 	// Guarded by the heap's mu.
 	free  []int  // slot numbers
 	inUse []bool // by slot number
+}
 
-	regs map[*domain]*registration // guarded by cacheMu
+// A mapping is memory that holds one arena, or is shared by several. A shared domain
+// registers the latter whole, so that a new arena costs no system call.
+type mapping struct {
+	span
+	mapped []byte // as mmap returned it, or nil for memory from Register
+
+	only      *arena
+	pages     []atomic.Pointer[arena] // if only is nil: the owner of each page
+	freePages int                     // guarded by the heap's mu
 }
 
 func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
 
+func roundUp(n, powerOfTwo int) int { return (n + powerOfTwo - 1) &^ (powerOfTwo - 1) }
+
+// shiftFor returns the least n for which 1<<n is at least size.
+func shiftFor(size int) int { return bits.Len(uint(max(size, 1) - 1)) }
+
 // An allocator hands out memory from arenas, and finds them by address.
 type allocator struct {
-	index atomic.Pointer[[]*arena] // sorted by address; replaced, never changed
+	index atomic.Pointer[[]*mapping] // sorted by address; replaced, never changed
 
 	mu         sync.Mutex
 	partial    [maxSlotShift + 1][]*arena // by slot shift: slabs with slots both used and free
@@ -66,16 +88,12 @@ func (*Provider) alloc(size int) ([]byte, error) {
 	if size < 0 || size > maxAlloc {
 		return nil, invalid("cannot allocate %d bytes", size)
 	}
-	buf, fresh, err := heap.get(size)
-	if !fresh {
-		clear(buf)
-	}
-	return buf, err
+	return heap.getZeroed(size)
 }
 
 func (*Provider) free(buf []byte) { heap.put(buf) }
 
-func (h *allocator) arenas() []*arena {
+func (h *allocator) mappings() []*mapping {
 	if list := h.index.Load(); list != nil {
 		return *list
 	}
@@ -84,7 +102,7 @@ func (h *allocator) arenas() []*arena {
 
 // find returns the arena that holds all of b, or nil.
 func (h *allocator) find(b []byte) *arena {
-	list, at := h.arenas(), address(b)
+	list, at := h.mappings(), address(b)
 	lo, hi := 0, len(list)
 	for lo < hi {
 		if mid := (lo + hi) / 2; address(list[mid].mem) <= at {
@@ -93,14 +111,29 @@ func (h *allocator) find(b []byte) *arena {
 			hi = mid
 		}
 	}
-	if lo == 0 {
+	if lo == 0 || !list[lo-1].holds(b) {
 		return nil
 	}
-	a := list[lo-1]
-	if offset, size := at-address(a.mem), uintptr(len(a.mem)); offset >= size || uintptr(len(b)) > size-offset {
-		return nil
+	m := list[lo-1]
+	if m.only != nil {
+		return m.only
 	}
-	return a
+	if a := m.pages[m.pageOf(b)].Load(); a != nil && a.holds(b) {
+		return a
+	}
+	return nil
+}
+
+func (m *mapping) pageOf(b []byte) int {
+	return int(address(b)-address(m.mem)) >> bits.TrailingZeros(uint(pageSize))
+}
+
+func (h *allocator) getZeroed(size int) ([]byte, error) {
+	buf, fresh, err := h.get(size)
+	if !fresh {
+		clear(buf)
+	}
+	return buf, err
 }
 
 // get returns size bytes, which are zero if fresh is set.
@@ -108,14 +141,14 @@ func (h *allocator) get(size int) (buf []byte, fresh bool, err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if size > maxSlot {
-		length := (size + pageSize - 1) &^ (pageSize - 1)
+		length := roundUp(size, pageSize)
 		a, fresh, err := h.emptyArena(length, length)
 		if err != nil {
 			return nil, false, err
 		}
 		return a.take(size), fresh, nil
 	}
-	shift := max(bits.Len(uint(max(size, 1)-1)), minSlotShift)
+	shift := max(shiftFor(size), minSlotShift)
 	list := &h.partial[shift]
 	if len(*list) == 0 {
 		a, _, err := h.emptyArena(slabSize, 1<<shift)
@@ -148,26 +181,114 @@ func (h *allocator) emptyArena(length, slot int) (a *arena, fresh bool, err erro
 			return a, false, nil
 		}
 	}
-	mem, err := unix.Mmap(-1, 0, length, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return nil, false, stepError(fmt.Sprintf("allocate %d bytes", length), err)
-	}
 	slots := length / slot
-	a = &arena{mem: mem, slot: slot, free: make([]int, slots), inUse: make([]bool, slots)}
+	a = &arena{slot: slot, free: make([]int, slots), inUse: make([]bool, slots)}
 	for i := range a.free {
 		a.free[i] = slots - 1 - i
 	}
-	list := h.arenas()
-	at, _ := slices.BinarySearchFunc(list, a, func(x, y *arena) int { return cmp.Compare(address(x.mem), address(y.mem)) })
-	list = slices.Concat(list[:at], []*arena{a}, list[at:])
-	h.index.Store(&list)
+	if h.users == 0 {
+		readMemlockLimit() // Otherwise the last queue pair to open has read it.
+	}
+	if length <= maxCarved && memlockIsAmple() {
+		return a, false, h.carve(a, length)
+	}
+	m, err := newMapping(length)
+	if err != nil {
+		return nil, false, err
+	}
+	a.mem, m.only = m.mem, a
+	h.insert(m)
 	return a, true, nil
+}
+
+// carve gives a its memory from a shared mapping.
+func (h *allocator) carve(a *arena, length int) error {
+	total := 0
+	for _, m := range h.mappings() {
+		if m.carve(a, length) {
+			return nil
+		}
+		total += len(m.pages) * pageSize
+	}
+	m, err := newMapping(roundUp(max(length, min(total, maxShared)), hugePage))
+	if err != nil {
+		return err
+	}
+	m.freePages = len(m.mem) / pageSize
+	m.pages = make([]atomic.Pointer[arena], m.freePages)
+	m.carve(a, length)
+	h.insert(m)
+	return nil
+}
+
+// carve gives a the first free run of that length, and reports whether there was one.
+func (m *mapping) carve(a *arena, length int) bool {
+	need, run := length/pageSize, 0
+	for i := 0; i < len(m.pages) && need <= m.freePages; i++ {
+		if run++; m.pages[i].Load() != nil {
+			run = 0
+		}
+		if run == need {
+			a.parent, a.mem = m, m.mem[(i+1-need)*pageSize:][:length]
+			m.assign(a.mem, a)
+			m.freePages -= need
+			return true
+		}
+	}
+	return false
+}
+
+func (m *mapping) assign(mem []byte, owner *arena) {
+	first := m.pageOf(mem)
+	for i := range len(mem) / pageSize {
+		m.pages[first+i].Store(owner)
+	}
+}
+
+func newMapping(length int) (*mapping, error) {
+	align := pageSize
+	if length >= hugePage {
+		align = hugePage
+	}
+	mapped, err := unix.Mmap(-1, 0, length+align-pageSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, stepError(fmt.Sprintf("allocate %d bytes", length), err)
+	}
+	m := &mapping{mapped: mapped}
+	m.mem = mapped[-address(mapped)&uintptr(align-1):][:length]
+	if length >= hugePage {
+		_ = unix.Madvise(m.mem, unix.MADV_HUGEPAGE) // A kernel without them gives small pages.
+	}
+	return m, nil
+}
+
+func (h *allocator) insert(m *mapping) {
+	list := h.mappings()
+	at, _ := slices.BinarySearchFunc(list, m, func(x, y *mapping) int { return cmp.Compare(address(x.mem), address(y.mem)) })
+	list = slices.Concat(list[:at], []*mapping{m}, list[at:])
+	h.index.Store(&list)
+}
+
+// remove takes an arena out of the heap. It returns the mapping that this has left
+// unused, or nil.
+func (h *allocator) remove(a *arena) (unused *mapping) {
+	if m := a.parent; m != nil {
+		m.assign(a.mem, nil)
+		if m.freePages += len(a.mem) / pageSize; m.freePages < len(m.pages) {
+			return nil
+		}
+	}
+	list := h.mappings()
+	at := slices.IndexFunc(list, func(m *mapping) bool { return m == a.parent || m.only == a })
+	unused, list = list[at], slices.Concat(list[:at], list[at+1:])
+	h.index.Store(&list)
+	return unused
 }
 
 // put takes back a buffer from get. It ignores any other, and one freed twice.
 func (h *allocator) put(buf []byte) {
 	a := h.find(buf[:0])
-	if a == nil {
+	if a == nil || a.slot == 0 {
 		return
 	}
 	offset := int(address(buf) - address(a.mem))
@@ -197,25 +318,60 @@ func (h *allocator) put(buf []byte) {
 // addUser counts a queue pair in or out.
 func (h *allocator) addUser(delta int) {
 	h.mu.Lock()
-	h.users += delta
+	if h.users += delta; h.users == 0 {
+		memlock.refusal.Store(nil)
+	}
 	h.trimAndUnlock()
 }
 
-// trimAndUnlock unmaps the oldest spare arenas until the rest are within limits.
+// trimAndUnlock gives up the oldest spare arenas until the rest are within limits.
 func (h *allocator) trimAndUnlock() {
-	var doomed []*arena
+	var arenas []*arena
+	var mappings []*mapping
 	for len(h.spare) > 0 && (h.users == 0 || len(h.spare) > maxSpareArenas || h.spareBytes > maxSpareBytes) {
-		doomed = append(doomed, h.spare[0])
-		h.spareBytes -= len(h.spare[0].mem)
+		a := h.spare[0]
 		h.spare = slices.Delete(h.spare, 0, 1)
-	}
-	if doomed != nil {
-		list := slices.DeleteFunc(slices.Clone(h.arenas()), func(a *arena) bool { return slices.Contains(doomed, a) })
-		h.index.Store(&list)
+		h.spareBytes -= len(a.mem)
+		arenas = append(arenas, a)
+		if m := h.remove(a); m != nil {
+			mappings = append(mappings, m)
+		}
 	}
 	h.mu.Unlock()
-	for _, a := range doomed {
+	for _, a := range arenas {
 		a.uncache()
-		_ = unix.Munmap(a.mem) // fails only for what is not a mapping
+	}
+	for _, m := range mappings {
+		m.uncache()
+		_ = unix.Munmap(m.mapped) // fails only for what is not a mapping
+	}
+}
+
+// adopt makes an arena of the user's own memory.
+func adopt(mem []byte) error {
+	heap.mu.Lock()
+	defer heap.mu.Unlock()
+	for _, m := range heap.mappings() {
+		if address(m.mem) < address(mem)+uintptr(len(mem)) && address(mem) < address(m.mem)+uintptr(len(m.mem)) {
+			return invalid("cannot register memory that is registered already, or comes from Alloc")
+		}
+	}
+	m := &mapping{only: new(arena)}
+	m.mem, m.only.mem = mem, mem
+	heap.insert(m)
+	return nil
+}
+
+// disown undoes adopt. It ignores any other memory.
+func disown(mem []byte) {
+	heap.mu.Lock()
+	a := heap.find(mem[:0])
+	adopted := a != nil && a.slot == 0 && address(a.mem) == address(mem)
+	if adopted {
+		heap.remove(a)
+	}
+	heap.mu.Unlock()
+	if adopted {
+		a.uncache()
 	}
 }

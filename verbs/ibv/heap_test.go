@@ -45,11 +45,11 @@ func TestAllocAndFree(t *testing.T) {
 	for len(live) > 0 {
 		free(0)
 	}
-	if n := len(heap.arenas()); n == 0 || n > maxSpareArenas {
+	if n := len(heap.spare); n == 0 || n > maxSpareArenas {
 		t.Errorf("%d arenas are kept for a queue pair, want 1 to %d", n, maxSpareArenas)
 	}
 	heap.addUser(-1)
-	if n := len(heap.arenas()); n != 0 {
+	if n := len(heap.mappings()); n != 0 {
 		t.Errorf("%d arenas are left", n)
 	}
 }

@@ -56,7 +56,7 @@ func (p *Provider) listen(ctx context.Context, addr string) (verbs.Listener, err
 		for try := 1; addr.Port() == 0 && errors.Is(err, syscall.EADDRINUSE) && try < portAttempts; try++ {
 			err = l.bind(addr)
 		}
-		l.info = verbs.Info{Provider: p, LocalAddr: l.addr}
+		l.info = verbs.Info{Provider: p, LocalAddr: l.addr, Warnings: l.queue.Warnings()}
 		l.bindMu.Unlock()
 		if err != nil {
 			l.stop(err)

@@ -15,8 +15,13 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
-// maxMapping is the most that one key covers: mlx5's windows end at 2 GiB.
-const maxMapping = 1 << 30
+const (
+	// maxMapping is the most that one key covers: mlx5's windows end at 2 GiB.
+	maxMapping = 1 << 30
+
+	// maxLockedCopy is the most that Map copies without dropping mu.
+	maxLockedCopy = 16 << 10
+)
 
 type mrState uint8
 
@@ -37,11 +42,16 @@ type mr struct {
 	window    *C.struct_ibv_mw
 	windowKey uint32 // the last that the window was given
 	usedUntil uint64 // one past the last send request that names the window
+	boundIn   uint64 // one more than the send queue's posts, when it was last bound
 	key       uint32
 	access    C.uint
 	early     bool // mapped before Connect, so the key works with no REG_MR
 	plain     bool // the key is a registration's own
 	hold           // reg is the window's parent, or else what the key belongs to
+
+	copied   bool // as in verbs.Region
+	detached bool
+	sink     []byte // the user's buffer, while it is owed what the peer writes to the copy
 }
 
 type mrTable struct {
@@ -58,6 +68,9 @@ func (q *qp) AllocMR() (verbs.MR, error) {
 	defer q.mu.Unlock()
 	if q.closed {
 		return nil, net.ErrClosed
+	}
+	if q.noKeys {
+		return nil, invalid("AllocMR on a queue pair that was opened with NoKeys")
 	}
 	t := &q.mrs
 	if t.all == nil {
@@ -116,7 +129,7 @@ func (m *mr) Map(buf []byte, access verbs.Access) (verbs.Region, error) {
 	switch {
 	case m.state == mrClosed, q.closed:
 		return verbs.Region{}, net.ErrClosed
-	case m.state == mrValid:
+	case m.state == mrValid && !m.detached:
 		return verbs.Region{}, invalid("MR %d is still registered; invalidate it first", m.id)
 	}
 	m.unmap()
@@ -127,7 +140,7 @@ func (m *mr) Map(buf []byte, access verbs.Access) (verbs.Region, error) {
 	}
 	m.state = mrMapped
 	m.early = q.state == stateInit
-	return verbs.Region{Key: m.key, Addr: uint64(address(m.buf)), Len: len(buf)}, nil
+	return verbs.Region{Key: m.key, Addr: uint64(address(m.buf)), Len: len(buf), Copied: m.copied}, nil
 }
 
 // expose registers buf and chooses its key. It drops mu.
@@ -144,32 +157,82 @@ func (m *mr) expose(buf []byte, access verbs.Access) (err error) {
 	if err != nil || q.err != nil {
 		return err
 	}
-	m.buf, m.access = buf, remote
+	h := hold{buf: buf}
+	mayCopy := access&verbs.MayCopy != 0 && q.state != stateInit && (remote == remoteRead || remote == remoteWrite)
+	patient := access&verbs.NoWait == 0
 	if m.plain {
-		if m.reg, err = q.register(buf, remote|local); err != nil {
-			return err
-		}
+		err = q.holdForKey(&h, remote|local, mayCopy, patient)
+	} else {
+		err = q.holdForWindow(&h, local, mayCopy, patient)
+	}
+	if err != nil {
+		q.letGo(&h)
+		return err
+	}
+	// A sink is filled too, so that what the peer does not write comes back as it was.
+	if h.user != nil && len(buf) <= maxLockedCopy {
+		copy(h.buf, buf)
+	} else if h.user != nil {
+		q.unlocked(func() { copy(h.buf, buf) })
+	}
+	m.hold, m.access, m.copied = h, remote, mayCopy && h.user != nil
+	if m.copied && remote == remoteWrite {
+		m.sink = buf
+	}
+	if m.plain {
 		m.key = uint32(m.reg.mr.rkey)
 		q.mrs.exposed++
+	} else {
+		m.windowKey = m.windowKey&^0xff | (m.windowKey+1)&0xff
+		m.key = m.windowKey
+	}
+	return nil
+}
+
+// holdForKey gives h a registration whose own key opens its buffer, or a copy. It may drop mu.
+func (q *qp) holdForKey(h *hold, access C.uint, mayCopy, patient bool) error {
+	switch {
+	case mayCopy && len(h.buf) <= maxCopy:
+		return q.borrow(h, access&remoteWrite != 0, forChunk, patient)
+	case !patient:
+		return verbs.ErrWouldBlock
+	case mayCopy:
+		return q.registerOrCopy(h, &q.domain.loose, access, forChunk, patient)
+	}
+	return q.register(h, &q.domain.loose, access, forChunk, patient)
+}
+
+// holdForWindow gives h a window's parent for its buffer, or for a copy. It may drop mu.
+func (q *qp) holdForWindow(h *hold, local C.uint, mayCopy, patient bool) error {
+	c, a, access := &q.domain.loose, heap.find(h.buf), windowParent|local
+	if local != 0 && !mayCopy {
+		c = &q.domain.ordered
+	}
+	switch h.reg = c.find(a, access); {
+	case h.reg != nil:
 		return nil
+	case !patient && a == nil && (!mayCopy || len(h.buf) > maxCopy):
+		return verbs.ErrWouldBlock
+	case mayCopy:
+		return q.registerOrCopy(h, c, access, forChunk, patient)
 	}
-	m.windowKey = m.windowKey&^0xff | (m.windowKey+1)&0xff
-	m.key = m.windowKey
-	if a := heap.find(buf); a != nil {
-		if m.reg = q.domain.cached(a); m.reg != nil {
-			return nil
-		}
-	}
-	m.reg, err = q.register(buf, windowParent|local)
-	if errors.Is(err, syscall.EFAULT) && local == 0 && q.err == nil {
-		// A window's parent must be writable memory, and buf is not.
-		if m.buf, _, err = heap.get(len(buf)); err == nil {
-			m.user = buf
-			copy(m.buf, buf)
-			m.reg, err = q.register(m.buf, windowParent)
+	err := q.register(h, c, access, forChunk, patient)
+	if errors.Is(err, syscall.EFAULT) && local == 0 {
+		// A window's parent must be writable memory, and the buffer is not.
+		if err = h.substitute(); err == nil {
+			err = q.register(h, c, access, forChunk, patient)
 		}
 	}
 	return err
+}
+
+// copyBack gives the user what the peer has written to a copy. It is called whenever
+// a valid key ends, and the user's buffer is never touched after that.
+func (m *mr) copyBack() {
+	if m.state == mrValid {
+		copy(m.sink, m.buf)
+		m.sink = nil
+	}
 }
 
 // Unmap implements verbs.MR.
@@ -183,10 +246,11 @@ func (m *mr) Unmap() {
 
 // unmap returns once the MR's current key is dead. It may drop mu.
 func (m *mr) unmap() {
+	m.copyBack()
 	if m.state == mrValid && !m.plain {
 		m.freeWindow()
 	}
-	m.state = mrFree
+	m.state, m.copied, m.detached = mrFree, false, false
 	if m.release() != 0 {
 		m.q.sweep()
 	}
@@ -197,6 +261,7 @@ func (m *mr) release() (ticket uint64) {
 	if m.reg != nil && m.plain {
 		m.q.mrs.exposed--
 	}
+	m.sink = nil
 	return m.q.letGo(&m.hold)
 }
 
@@ -221,8 +286,8 @@ func (m *mr) freeWindow() {
 	}
 }
 
-// The requests that name a window are waited for this long, and by a handler
-// polled for at this interval.
+// The requests that name a window are waited for this long, and polled for at
+// this interval.
 const (
 	bindPatience = time.Second
 	bindInterval = 20 * time.Microsecond
@@ -247,19 +312,13 @@ func (m *mr) awaitRequests() {
 		defer limit.Stop()
 	}
 	for posted := false; inUse() && q.err == nil; {
-		switch {
-		case !posted && q.enqueue(&verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Signaled}) == nil:
-			posted = true
-			q.push(false)
-		case q.poller.delivering: // This may be a handler, for which the poller is waiting.
-			q.pollDuringDelivery()
-			if inUse() {
-				q.push(false)
-				q.unlocked(func() { time.Sleep(bindInterval) })
+		posted = posted || q.enqueue(&verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Signaled}) == nil
+		q.push(false)
+		q.unlocked(func() { // This may be a handler, for which the poller is waiting.
+			if q.group.poll(false) == 0 {
+				time.Sleep(bindInterval)
 			}
-		default:
-			q.changed.Wait()
-		}
+		})
 	}
 	if inUse() {
 		q.stopDevice()
@@ -271,6 +330,7 @@ func (m *mr) Close() error {
 	q := m.q
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	m.copyBack()
 	m.state = mrClosed
 	m.freeWindow()
 	delete(q.mrs.all, m)
@@ -295,6 +355,7 @@ func (q *qp) revokeKeys() {
 		q.changed.Wait()
 	}
 	for m := range q.mrs.all {
+		m.copyBack()
 		m.release()
 	}
 	q.mrs.revoking = false
@@ -304,6 +365,7 @@ func (q *qp) revokeKeys() {
 // invalidated notes that the peer has invalidated key.
 func (t *mrTable) invalidated(key uint32) {
 	if m := t.byWindow[key>>8]; m != nil && m.key == key && m.state == mrValid {
+		m.copyBack()
 		m.state, m.usedUntil = mrFree, 0
 	}
 }

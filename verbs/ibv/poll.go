@@ -2,20 +2,16 @@
 
 package ibv
 
-// #cgo noescape xr_poll
-// #cgo nocallback xr_poll
 // #include "shim.h"
 import "C"
 
 import (
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"fmt"
-	"os"
 	"slices"
+	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/spin"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -27,165 +23,108 @@ type completion struct {
 	wc   verbs.WC
 }
 
-type poller struct {
-	// Guarded by the queue pair's mu.
-	delivering  bool // handlers are running, and a flush will follow
-	wanted      bool // there is work that no completion announces
-	sleeping    bool
-	interrupted bool
+// companyTurns is for how many turns a post from outside a handler is remembered.
+const companyTurns = 16
 
-	// The poller's own, but see pollDuringDelivery.
-	policy      spin.Policy
-	wcs         *[batchSize]C.struct_ibv_wc
-	ready       []completion
-	hasReceived bool
+// A turn is the state of running a queue pair's handlers, and posting what they have
+// left. The queue pair's mu guards it.
+type turn struct {
+	due        bool // a turn is scheduled or running
+	wanted     bool // there is work that the running one may have missed
+	delivering bool // handlers are running, and a flush will follow
+	slow       bool // the last turn held up a shared poller
+	company    int  // not 0 if goroutines other than handlers have posted lately
+	apart      func()
+	ready      []completion
+	current    verbs.WC // the running handler's
 }
 
-// wake makes the poller look at the queues.
+// wake sees to it that the queues are looked at.
 func (q *qp) wake() {
-	p := &q.poller
-	p.wanted = true
-	if p.sleeping && !p.interrupted {
-		p.interrupted = true
-		q.events.interrupt()
-	}
-	if q.dead {
-		q.changed.Broadcast()
+	switch t := &q.turn; {
+	case q.err != nil:
+		q.changed.Broadcast() // for finish
+	case t.due:
+		t.wanted = true
+	case t.slow:
+		t.due = true
+		go t.apart()
+	default:
+		t.due = true
+		q.group.schedule(q)
 	}
 }
 
-// run is the poller.
-func (q *qp) run() {
-	finished := false
+// takeTurn delivers what has completed, and posts what waits. It reports whether only
+// handlers have posted lately, so that no goroutine is likely to want the poller's core.
+func (q *qp) takeTurn() (alone bool) {
+	var start time.Time
+	if q.group.shared {
+		start = time.Now()
+	}
+	t, returned := &q.turn, false
+	q.mu.Lock()
+	defer func() { // also if a handler ends the goroutine
+		t.due, t.slow = false, q.group.shared && time.Since(start) > slowTurn
+		if t.wanted || !returned || q.err != nil {
+			q.wake()
+		}
+		q.mu.Unlock()
+	}()
+	t.wanted = false
+	if q.retire(); len(t.ready) > 0 {
+		q.deliver()
+	}
+	q.pushReceives()
+	q.push(false)
+	t.company, returned = max(t.company-1, 0), true
+	return t.company == 0
+}
+
+// finish tears down a queue pair that has failed, and then flushes its requests
+// until it is closed.
+func (q *qp) finish() {
+	returned := false
+	q.mu.Lock()
 	defer func() {
-		if finished {
+		q.mu.Unlock()
+		if returned {
 			close(q.exited)
-		} else { // a handler has ended the goroutine
-			go q.run()
+		} else { // A handler has ended the goroutine.
+			go q.finish()
 		}
 	}()
-	q.pollUntilFailure()
-	q.deliverUntilClosed()
-	finished = true
-}
-
-func (q *qp) pollUntilFailure() {
-	p := &q.poller
-	p.wcs = new([batchSize]C.struct_ibv_wc)
-	work := q.work
-	q.mu.Lock()
-	for q.err == nil {
-		q.mu.Unlock()
-		err := q.events.serve(work)
-		q.mu.Lock()
-		q.stopSleeping()
-		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			q.fail(stepError("wait for completions on "+q.dev.name, err))
-		}
+	for q.turn.due {
+		q.changed.Wait()
 	}
-	p.policy.Got()
 	if !q.dead {
 		q.teardown()
 	}
-	q.mu.Unlock()
-}
-
-func (q *qp) deliverUntilClosed() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	for {
+	for !returned {
 		q.retire()
 		switch {
-		case len(q.poller.ready) > 0:
+		case len(q.turn.ready) > 0:
 			q.deliver()
 		case q.closed:
-			return
+			returned = true
 		default:
 			q.changed.Wait()
 		}
 	}
 }
 
-func (q *qp) stopSleeping() {
-	p := &q.poller
-	p.sleeping = false
-	if p.interrupted {
-		p.interrupted = false
-		q.events.resume()
-	}
-}
-
-// work polls and delivers until there is nothing to do, and reports whether the
-// queue pair has failed.
-func (q *qp) work(uintptr) (failed bool) {
-	p := &q.poller
+// reap takes in completions of the device's.
+func (q *qp) reap(wcs []C.struct_ibv_wc) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.stopSleeping()
-	for woke := true; q.err == nil; woke = false {
-		p.wanted = false
-		n := q.poll(woke)
-		q.retire()
-		if n > 0 || len(p.ready) > 0 {
-			p.policy.Got()
-			q.deliver()
-		}
-		q.pushReceives()
-		q.flush(false)
-		if n == batchSize || p.wanted {
-			continue
-		}
-		q.mu.Unlock()
-		again := p.policy.Again()
-		q.mu.Lock()
-		if !again && !p.wanted {
-			p.sleeping = true
-			return false
-		}
-	}
-	return true
-}
-
-// poll takes a batch from the completion queue, and returns its size. It drops mu.
-func (q *qp) poll(woke bool) int {
-	var takeEvent C.int
-	if woke {
-		takeEvent = 1
-	}
-	wcs := q.poller.wcs
-	q.mu.Unlock()
-	n := C.xr_poll(q.cq, &wcs[0], takeEvent)
-	q.mu.Lock()
-	return q.reap(n)
-}
-
-// pollDuringDelivery polls in place of the poller, which is running handlers and
-// may be the caller. It keeps mu, so that the poller cannot resume meanwhile.
-// Handlers of what it finds are left to the poller.
-func (q *qp) pollDuringDelivery() {
-	if q.reap(C.xr_poll(q.cq, &q.poller.wcs[0], 0)) > 0 {
-		q.wake()
-	}
-}
-
-// reap takes in the result of xr_poll, and returns the number of completions.
-func (q *qp) reap(n C.int) int {
-	wcs := q.poller.wcs
-	if n < 0 {
-		q.fail(stepError("poll for completions on "+q.dev.name, errnoOf(n)))
-		return 0
-	}
-	for i := range wcs[:n] {
+	for i := range wcs {
 		if wc := &wcs[i]; wc.wr_id&recvBit != 0 {
 			q.reapRecv(wc)
 		} else {
 			q.reapSend(wc)
 		}
 	}
-	if n > 0 {
-		q.changed.Broadcast() // for awaitRequests
-	}
-	return int(n)
+	q.wake()
 }
 
 // failed handles a completion in error. During the handshake a flush waits for
@@ -202,7 +141,7 @@ func (q *qp) failed(op verbs.Opcode, wc *C.struct_ibv_wc) {
 func (q *qp) failure(op verbs.Opcode, wc *C.struct_ibv_wc) error {
 	switch {
 	case wc.status != C.IBV_WC_WR_FLUSH_ERR:
-		return fmt.Errorf("ibv: %v on %s failed with %v: %s (vendor code %#x)",
+		return fmt.Errorf("ibv: %v on %s failed with %w: %s (vendor code %#x)",
 			op, q.dev.name, verbs.Status(wc.status), C.GoString(C.ibv_wc_status_str(wc.status)), wc.vendor_err)
 	case q.dev.iwarp: // a closed stream flushes before the connection manager tells
 		return verbs.ErrDisconnected
@@ -211,11 +150,16 @@ func (q *qp) failure(op verbs.Opcode, wc *C.struct_ibv_wc) error {
 }
 
 func (q *qp) reapSend(wc *C.struct_ibv_wc) {
-	s, n := &q.sq, uint64(wc.wr_id)
-	if n < s.head || n >= s.pushed {
+	s := &q.sq
+	n, end := s.head+uint64(uint32(wc.wr_id)-uint32(s.head)), s.pushed
+	piece := wc.wr_id&pieceBit != 0
+	if piece {
+		end = min(s.pushed+1, s.tail) // A request counts as pushed only with its last piece.
+	}
+	if n >= end {
 		return
 	}
-	w := s.at(n)
+	w := s.request(n)
 	if wc.status != C.IBV_WC_WR_FLUSH_ERR && !s.failed {
 		s.implied = max(s.implied, n)
 	}
@@ -224,13 +168,20 @@ func (q *qp) reapSend(wc *C.struct_ibv_wc) {
 		q.failed(w.op, wc)
 		return
 	}
-	w.reported = true
-	s.implied = max(s.implied, n+1)
+	s.freed = max(s.freed, w.given)
 	if isRead(w.op) {
 		s.reads--
 		for i := range w.holds {
 			copy(w.holds[i].user, w.holds[i].buf)
 		}
+	}
+	if piece {
+		q.nextPiece(w)
+		return
+	}
+	w.reported = true
+	s.implied = max(s.implied, n+1)
+	if isRead(w.op) {
 		q.releaseSend(w)
 	}
 }
@@ -263,27 +214,31 @@ func (q *qp) reapRecv(wc *C.struct_ibv_wc) {
 		c.Flags, c.InvalidatedKey = verbs.WithInv, binary.NativeEndian.Uint32(wc.anon0[:])
 		q.mrs.invalidated(c.InvalidatedKey)
 	}
-	if !q.poller.hasReceived {
-		q.poller.hasReceived = true
+	if !r.hasReceived {
+		r.hasReceived = true
 		close(q.received)
 	}
 	q.retireRecv(c)
 }
 
 func (q *qp) retireRecv(c verbs.WC) {
-	w := q.rq.at(q.rq.head)
+	w := q.rq.pop()
 	q.letGo(&w.hold)
-	q.poller.ready = append(q.poller.ready, completion{w.done, c})
-	w.done = nil
-	q.rq.head++
+	q.complete(w.done, c)
+}
+
+// complete queues a completion for deliver.
+func (q *qp) complete(done func(*verbs.WC), c verbs.WC) {
+	if done != nil {
+		q.turn.ready = append(q.turn.ready, completion{done, c})
+	}
 }
 
 // retire moves finished requests to the list for deliver, in queue order. Those
 // that have failed wait until the device has let go of their buffers.
 func (q *qp) retire() {
-	s, p := &q.sq, &q.poller
-	for ; s.head < s.tail; s.head++ {
-		w := s.at(s.head)
+	for s := &q.sq; s.head < s.tail; {
+		w := s.request(s.head)
 		c := verbs.WC{CID: w.cid, Op: w.op, Len: w.length}
 		succeeded := !s.flushing && q.hasSucceeded(w)
 		if succeeded {
@@ -299,10 +254,11 @@ func (q *qp) retire() {
 			c.Flags = verbs.Emulated
 		}
 		if !succeeded || w.flags&verbs.Signaled != 0 {
-			p.ready = append(p.ready, completion{w.done, c})
+			q.complete(w.done, c)
 		}
 		clear(w.sgl)
 		w.done, w.mr, w.to = nil, nil, nil
+		q.sq.spare = append(q.sq.spare, s.pop())
 	}
 	for r := &q.rq; q.dead && r.head < r.tail; {
 		w := r.at(r.head)
@@ -327,19 +283,21 @@ func (q *qp) hasSucceeded(w *sendWQE) bool {
 
 // deliver runs the handlers of the retired requests. It drops mu.
 func (q *qp) deliver() {
-	p := &q.poller
-	p.delivering = true
-	ready := p.ready // pollDuringDelivery may append to p.ready
+	t := &q.turn
+	t.delivering = true
+	ready := t.ready // Others may append to t.ready meanwhile.
 	q.mu.Unlock()
 	started := 0
-	defer func() { // also if a handler ends the goroutine; the next poller runs the rest
+	defer func() { // also if a handler ends the goroutine; the next turn runs the rest
 		q.mu.Lock()
-		p.ready, p.delivering = slices.Delete(p.ready, 0, started), false
+		t.ready, t.delivering = slices.Delete(t.ready, 0, started), false
 	}()
 	for i := range ready {
-		started++
-		if c := &ready[i]; c.done != nil {
-			c.done(&c.wc)
+		c := ready[i]
+		if started++; started < len(ready) {
+			c.wc.Flags |= verbs.Followed
 		}
+		t.current = c.wc
+		c.done(&t.current)
 	}
 }

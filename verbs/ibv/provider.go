@@ -70,12 +70,33 @@ func (p *Provider) OpenDatagram(ctx context.Context, local netip.Addr, qkey uint
 
 // Alloc implements [verbs.Allocator]. The memory lies outside Go's heap. It is
 // registered on first use, and then counts against RLIMIT_MEMLOCK: once for
-// each device with windows, and otherwise once for each connection that uses
-// it. Idle registrations give way when the limit is reached.
+// all servers and all clients with windows on a device, and once for each other
+// connection that uses it. Idle registrations give way when the limit is reached.
 func (p *Provider) Alloc(size int) ([]byte, error) { return p.alloc(size) }
 
 // Free implements [verbs.Allocator].
 func (p *Provider) Free(buf []byte) { p.free(buf) }
+
+// Register makes long-lived memory of the caller's own, such as a mapping, as fast as
+// memory from [Provider.Alloc] for every provider of this process. It is pinned on its
+// first use, which counts against RLIMIT_MEMLOCK in the same way.
+//
+// mem must stay mapped to the same pages until [Unregister]. A device would go on using
+// the old ones after munmap, mremap, MADV_DONTNEED or the truncation of a file. Linux
+// pins a shared mapping of a file on disk only as a source; as a sink it is copied.
+//
+// Register fails if mem overlaps memory that is registered or comes from Alloc. In a
+// build without devices it does nothing.
+func Register(mem []byte) error {
+	if len(mem) == 0 {
+		return nil
+	}
+	return adopt(mem)
+}
+
+// Unregister ends a [Register] of the slice that starts where mem does, and ignores any
+// other. No request or valid key may still refer to the memory.
+func Unregister(mem []byte) { disown(mem) }
 
 // A Device describes an RDMA device of this host.
 type Device struct {

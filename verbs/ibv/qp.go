@@ -25,9 +25,9 @@ const (
 // A qp is a device's queue pair behind queues of its own, which hold the
 // handlers, the requests that wait for a Flush, and those that are emulated.
 //
-// One goroutine, the poller, runs the handlers. After an error it destroys the
-// device's queue pair and then flushes the requests itself. That needs nothing
-// of the peer, and nothing of a device that may have gone.
+// Its group's poller gives it turns, in which the handlers run. After an error a
+// goroutine of its own destroys the device's queue pair and then flushes the requests
+// itself. That needs nothing of the peer, and nothing of a device that may have gone.
 type qp struct {
 	provider  *Provider
 	id        *cmID
@@ -36,22 +36,28 @@ type qp struct {
 	windows   bool
 	datagrams *datagrams // nil on a connected queue pair
 
-	// Set by start, and freed by the poller.
+	// Set by start, and freed by teardown.
 	c       *C.struct_ibv_qp
-	cq      *C.struct_ibv_cq
-	channel *C.struct_ibv_comp_channel
-	events  *eventFile
-	domain  *domain
 	asked   C.struct_ibv_qp_cap // the sizes with which c was made
+	noKeys  bool
+	domain  *domain
+	pool    pool
+	group   *group
+	member  uint64 // the queue pair's number in its group
+	entries int    // of the group's completion queue that are kept for it
+
+	port        *port
+	portAtStart tally
 
 	connected chan struct{} // closed on entering stateReady
 	received  chan struct{} // closed by the first Receive to complete
 	done      chan struct{} // closed once err is set
-	exited    chan struct{} // closed when the poller has finished
+	exited    chan struct{} // closed when the last handler has run
 
 	mu           sync.Mutex
-	changed      sync.Cond // for the waits in teardown, linger and MR.Close
+	changed      sync.Cond // for the waits in finish, teardown and MR.Close
 	info         verbs.Info
+	started      bool
 	state        state
 	canRead      bool
 	handshake    chan struct{} // closed once shakeHands has stopped using the device
@@ -61,11 +67,11 @@ type qp struct {
 	closed       bool
 	busy         int // calls that use the device without holding mu
 
-	sq     sendQueue
-	rq     recvQueue
-	mrs    mrTable
-	trash  trash
-	poller poller
+	sq    sendQueue
+	rq    recvQueue
+	mrs   mrTable
+	trash trash
+	turn  turn
 }
 
 // lastCQ starts far above the numbers that the software providers use.
@@ -82,7 +88,7 @@ func (p *Provider) newQP(id *cmID) *qp {
 	}
 	q.changed.L = &q.mu
 	q.trash.run = q.sweepInBackground
-	q.poller.policy.Off = p.cfg.NoPolling
+	q.turn.apart = func() { q.takeTurn() }
 	cq := firstCQ + lastCQ.Add(2)
 	q.info = verbs.Info{Provider: p, LocalAddr: id.localAddr(), RemoteAddr: id.remoteAddr(), SendCQ: cq - 1, RecvCQ: cq}
 	q.windows, q.info.Note = q.dev.useWindows(p.mode)
@@ -91,8 +97,9 @@ func (p *Provider) newQP(id *cmID) *qp {
 	return q
 }
 
-// start makes the device's queues and starts the poller, or frees the ID.
+// start makes the device's queues, or frees the ID.
 func (q *qp) start(cfg verbs.QPConfig) error {
+	readMemlockLimit()
 	heap.addUser(1)
 	if err := q.create(cfg); err != nil {
 		q.destroyQueues()
@@ -100,18 +107,28 @@ func (q *qp) start(cfg verbs.QPConfig) error {
 		heap.addUser(-1)
 		return err
 	}
-	q.sq.init(q.info.Caps.SendDepth)
-	q.rq.init(q.info.Caps.RecvDepth)
+	q.port = q.dev.port(q.id.c.port_num)
+	q.portAtStart = q.port.count()
 	q.dev.setQP(q.c.qp_num, q)
-	go q.run()
+	q.mu.Lock()
+	q.started = true
+	if q.err != nil { // The group has failed meanwhile.
+		go q.finish()
+	}
+	q.mu.Unlock()
 	q.id.notify(q.Disconnect)
 	return nil
 }
 
 // Info implements verbs.QP.
 func (q *qp) Info() verbs.Info {
+	now := q.port.count()
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if q.err == nil {
+		q.info.PortErrors = max(q.info.PortErrors, now.errors-q.portAtStart.errors)
+		q.info.PortCongestion = max(q.info.PortCongestion, now.congestion-q.portAtStart.congestion)
+	}
 	return q.info
 }
 
@@ -139,8 +156,10 @@ func (q *qp) fail(cause error) {
 	if q.err == nil {
 		q.err = cause
 		close(q.done)
-		q.wake()
 		q.changed.Broadcast()
+		if q.started {
+			go q.finish()
+		}
 	}
 }
 
@@ -176,9 +195,9 @@ func (q *qp) teardown() {
 	q.unlocked(func() {
 		stuck = !q.awaitHandshake(handshake)
 		q.hangUp(handshake != nil && !stuck)
+		q.group.drain() // What has completed stands.
+		q.stopReaping()
 	})
-	for q.poll(false) == batchSize { // what has completed stands
-	}
 	q.revokeKeys()
 	if !stuck {
 		q.unlocked(q.destroyQueues)
@@ -188,6 +207,7 @@ func (q *qp) teardown() {
 		q.changed.Wait()
 	}
 	q.sweep()
+	q.unlocked(q.pool.close)
 	q.dead = true
 	q.changed.Broadcast()
 

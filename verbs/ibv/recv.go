@@ -15,14 +15,9 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
-const (
-	// recvBit marks the IDs of Receives: a failed completion has no opcode.
-	recvBit = 1 << 63
-
-	// Receives wait for the end of the poller's batch, or for the next Send,
-	// only while the device has this many others.
-	recvReserve = 16
-)
+// Receives wait for the end of the turn, or for the next Send, only while the device
+// has this many others.
+const recvReserve = 16
 
 type recvWQE struct {
 	done   func(*verbs.WC)
@@ -34,18 +29,12 @@ type recvWQE struct {
 // Receives are numbered in posting order. The device has those from head to
 // pushed, and batch has those from pushed to tail.
 type recvQueue struct {
-	ring               []recvWQE
-	head, pushed, tail uint64
-	batch              *[batchSize]C.struct_xr_recv
-	waiting            int  // in batch
-	failed             bool // the device has reported an error
+	ring[recvWQE]
+	pushed      uint64
+	batch       []C.struct_xr_recv
+	failed      bool // the device has reported an error
+	hasReceived bool
 }
-
-func (r *recvQueue) init(depth int) {
-	r.ring, r.batch = make([]recvWQE, ringSize(depth)), new([batchSize]C.struct_xr_recv)
-}
-
-func (r *recvQueue) at(n uint64) *recvWQE { return &r.ring[n&uint64(len(r.ring)-1)] }
 
 // PostRecv implements verbs.QP.
 func (q *qp) PostRecv(wr *verbs.RecvWR) (bad *verbs.RecvWR, err error) {
@@ -58,7 +47,7 @@ func (q *qp) PostRecv(wr *verbs.RecvWR) (bad *verbs.RecvWR, err error) {
 	}
 	if q.err != nil {
 		q.wake()
-	} else if !q.poller.delivering || q.rq.pushed < q.rq.head+recvReserve {
+	} else if !q.turn.delivering || q.rq.pushed < q.rq.head+recvReserve {
 		q.pushReceives()
 	}
 	return wr, err
@@ -68,7 +57,7 @@ func (q *qp) enqueueRecv(wr *verbs.RecvWR) (err error) {
 	r := &q.rq
 	w := recvWQE{done: wr.Done, cid: wr.CID, hold: hold{buf: wr.Buf[:min(len(wr.Buf), math.MaxInt32)]}}
 	if len(wr.Buf) > 0 && q.err == nil && q.datagrams == nil {
-		if w.hold, err = q.hold(w.hold.buf, useSink); err != nil && q.err == nil {
+		if w.hold, err = q.hold(w.hold.buf, useSink, forMessage); err != nil && q.err == nil {
 			return err
 		}
 	}
@@ -80,8 +69,7 @@ func (q *qp) enqueueRecv(wr *verbs.RecvWR) (err error) {
 		}
 		return fmt.Errorf("%w: %d Receives are outstanding", verbs.ErrQueueFull, depth)
 	}
-	*r.at(r.tail) = w
-	r.tail++
+	r.push(w)
 	switch {
 	case q.err != nil:
 	case q.datagrams != nil:
@@ -95,12 +83,11 @@ func (q *qp) enqueueRecv(wr *verbs.RecvWR) (err error) {
 // offer adds a buffer to those that pushReceives gives the device.
 func (q *qp) offer(sge C.struct_ibv_sge) {
 	r := &q.rq
-	wr := C.struct_xr_recv{id: recvBit, sge: sge, sges: 1}
+	wr := C.struct_xr_recv{id: C.uint64_t(recvBit | q.member<<memberShift), sge: sge, sges: 1}
 	if sge.length == 0 && !q.dev.siw { // siw refuses a Receive with no SGE
 		wr.sges = 0
 	}
-	r.batch[r.waiting] = wr
-	if r.waiting++; r.waiting == len(r.batch) {
+	if r.batch = append(r.batch, wr); len(r.batch) == batchSize {
 		q.pushReceives()
 	}
 }
@@ -108,10 +95,10 @@ func (q *qp) offer(sge C.struct_ibv_sge) {
 // pushReceives keeps mu, because no driver makes a system call for it.
 func (q *qp) pushReceives() {
 	r := &q.rq
-	if r.waiting > 0 && q.err == nil {
-		if rc := C.xr_post_recv(q.c, &r.batch[0], C.int(r.waiting)); rc != 0 {
+	if len(r.batch) > 0 && q.err == nil {
+		if rc := C.xr_post_recv(q.c, &r.batch[0], C.int(len(r.batch))); rc != 0 {
 			q.postFailed("post Receives", errnoOf(rc))
 		}
 	}
-	r.waiting, r.pushed = 0, r.tail
+	r.batch, r.pushed = r.batch[:0], r.tail
 }

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/bits"
 	"net"
 	"time"
 
@@ -32,7 +31,13 @@ type sendWQE struct {
 	signaled bool // the device will report it
 	reported bool
 
+	// A Read or Write that finds too little room to lock its buffers goes in pieces of up
+	// to piece bytes, one at a time. partial says that the device has one that is not the last.
+	partial bool
+	piece   int
+
 	length int
+	given  uint64 // the send queue's given, once the device had this request
 	sgl    [][]byte
 	holds  []hold
 	ticket uint64 // of the trash; the request is not complete until it is served
@@ -45,12 +50,17 @@ type sendWQE struct {
 // Requests are numbered in posting order. Those from head to pushed have been
 // given to the device or emulated, and those from pushed to tail are waiting.
 type sendQueue struct {
-	ring               []sendWQE
-	head, pushed, tail uint64
-	implied            uint64 // those before it that are not signaled have succeeded
-	silent             uint64 // one past the last given to the device, if that is not signaled
-	wanted             uint64 // one past the last pushed whose poster asked for a completion
-	reads              int    // Reads and atomics that the device has
+	ring[*sendWQE]
+	spare   []*sendWQE
+	pushed  uint64
+	implied uint64 // those before it that are not signaled have succeeded
+	silent  uint64 // one past the last given to the device, if that is not signaled
+	wanted  uint64 // one past the last pushed whose poster asked for a completion
+	reads   int    // Reads and atomics that the device has
+
+	// The device's queue has depth slots. Of the requests that it has been given, the
+	// first freed have left theirs, and the last to be signalled was number signalled.
+	depth, given, freed, signalled uint64
 
 	failed   bool // the device has reported an error
 	flushing bool // a request has completed in error, so all later ones do
@@ -58,24 +68,26 @@ type sendQueue struct {
 	pushing bool   // a goroutine has the right to post to the device
 	again   bool   // and another has called flush meanwhile
 	posts   uint64 // counts the times that it has done so
-	batch   *sendBatch
 
 	starved time.Time   // since when the next request has been waiting for memlock
 	retry   *time.Timer // set once that has happened
 }
 
-func ringSize(depth int) int { return 1 << bits.Len(uint(depth-1)) }
+func (s *sendQueue) request(n uint64) *sendWQE { return *s.at(n) }
 
-func (s *sendQueue) init(depth int) {
-	s.ring, s.batch = make([]sendWQE, ringSize(depth)), new(sendBatch)
-	// Most requests have one buffer. A slot that needs more grows once.
-	sgls, holds := make([][]byte, len(s.ring)), make([]hold, len(s.ring))
-	for i := range s.ring {
-		s.ring[i].sgl, s.ring[i].holds = sgls[i:i:i+1], holds[i:i:i+1]
+// blank returns a cleared request, which is not in the queue yet.
+func (s *sendQueue) blank() *sendWQE {
+	last := len(s.spare) - 1
+	if last < 0 {
+		return new(sendWQE)
 	}
+	w := s.spare[last]
+	s.spare = s.spare[:last]
+	sgl, holds := w.sgl[:0], w.holds[:0]
+	*w = sendWQE{}
+	w.sgl, w.holds = sgl, holds
+	return w
 }
-
-func (s *sendQueue) at(n uint64) *sendWQE { return &s.ring[n&uint64(len(s.ring)-1)] }
 
 func isRead(op verbs.Opcode) bool { return op >= verbs.OpRead && op <= verbs.OpFetchAdd }
 
@@ -115,12 +127,14 @@ func (q *qp) enqueue(wr *verbs.SendWR) error {
 	if err != nil {
 		return err
 	}
-	w := q.sq.at(q.sq.tail)
-	*w = sendWQE{done: wr.Done, cid: wr.CID, op: wr.Op, flags: wr.Flags, length: length, sgl: w.sgl[:0], holds: w.holds[:0]}
-	w.wr = C.struct_xr_send{
-		id: C.uint64_t(q.sq.tail), opcode: opcodes[wr.Op],
-		addr: C.uint64_t(wr.RemoteAddr), key: C.uint32_t(wr.RemoteKey), imm: C.uint32_t(wr.Imm),
+	if wr.Flags&verbs.Detach != 0 {
+		q.detach(wr)
+		return nil
 	}
+	w := q.sq.blank()
+	w.done, w.cid, w.op, w.flags, w.length = wr.Done, wr.CID, wr.Op, wr.Flags, length
+	w.wr.id, w.wr.opcode = C.uint64_t(q.member<<memberShift|uint64(uint32(q.sq.tail))), opcodes[wr.Op]
+	w.wr.addr, w.wr.key, w.wr.imm = C.uint64_t(wr.RemoteAddr), C.uint32_t(wr.RemoteKey), C.uint32_t(wr.Imm)
 	switch wr.Op {
 	case verbs.OpRegMR:
 		q.enqueueRegMR(w, wr.MR.(*mr))
@@ -145,7 +159,7 @@ func (q *qp) enqueue(wr *verbs.SendWR) error {
 	if q.datagrams != nil && q.err == nil {
 		q.address(w, wr.To)
 	}
-	q.sq.tail++
+	q.sq.push(w)
 	return nil
 }
 
@@ -168,6 +182,7 @@ func (w *sendWQE) takeBuffers(wr *verbs.SendWR) error {
 		rest = rest[copy(rest, b):]
 	}
 	w.holds = append(w.holds, hold{buf: buf, user: buf})
+	w.wr.flags |= C.IBV_SEND_INLINE
 	return nil
 }
 
@@ -181,9 +196,9 @@ func (q *qp) enqueueRegMR(w *sendWQE, m *mr) {
 	if w.emulated {
 		return
 	}
+	// The request holds nothing, since the MR keeps the window's parent until the bind has
+	// run. A silent bind would keep it locked until some later completion.
 	w.mr, m.usedUntil = m, q.sq.tail+1
-	m.reg.refs.Add(1)
-	w.holds = append(w.holds, hold{reg: m.reg})
 	w.wr.handle, w.wr.parent = handleOf(m.window), handleOf(m.reg.mr)
 	w.wr.key, w.wr.access = C.uint32_t(m.key), m.access
 	w.wr.addr, w.wr.operand = C.uint64_t(address(m.buf)), C.uint64_t(len(m.buf))
@@ -193,6 +208,7 @@ func (q *qp) enqueueRegMR(w *sendWQE, m *mr) {
 // that crashes rxe.
 func (q *qp) enqueueLocalInv(w *sendWQE, m *mr) {
 	w.emulated = true
+	m.copyBack()
 	switch {
 	case m.state == mrClosed:
 		w.fault = fmt.Errorf("ibv: LOCAL_INV of MR %d, which is closed", m.id)
@@ -201,6 +217,8 @@ func (q *qp) enqueueLocalInv(w *sendWQE, m *mr) {
 		return
 	case q.err != nil:
 		// It will be flushed, and teardown ends the key.
+	case m.block != nil:
+		// The key is the pool's. The slot is kept until Unmap, in case the peer is not done.
 	case !m.plain:
 		// The window's parent has to outlast the binding.
 		w.emulated, w.wr.key = false, C.uint32_t(m.key)
@@ -210,6 +228,31 @@ func (q *qp) enqueueLocalInv(w *sendWQE, m *mr) {
 		w.ticket = m.release()
 	}
 	m.state = mrFree
+}
+
+// detach parts a copy from its buffer. The device is not concerned, and so the request
+// takes no place in the queue.
+func (q *qp) detach(wr *verbs.SendWR) {
+	m := wr.MR.(*mr)
+	m.sink, m.detached = nil, true
+	c := verbs.WC{CID: wr.CID, Op: verbs.OpLocalInv, Flags: verbs.Emulated}
+	if q.err != nil {
+		c.Status = verbs.StatusFlushed
+	}
+	q.complete(wr.Done, c)
+	q.wake()
+}
+
+// checkDetach is check for a request with the Detach flag.
+func (q *qp) checkDetach(wr *verbs.SendWR) error {
+	m, ok := wr.MR.(*mr)
+	switch {
+	case wr.Op != verbs.OpLocalInv, !ok, m == nil, m.q != q, !m.copied:
+		return fmt.Errorf("%w: ibv has Detach only on the LOCAL_INV of a region that was copied", errors.ErrUnsupported)
+	case wr.Flags&verbs.Signaled == 0:
+		return invalid("a Detach must be signalled")
+	}
+	return nil
 }
 
 // check makes the checks of posting time, and returns the request's length.
@@ -231,7 +274,9 @@ func (q *qp) check(wr *verbs.SendWR) (int, error) {
 	case !caps.Ops.Has(wr.Op):
 		return 0, fmt.Errorf("%w: this ibv queue pair on %s has no %v", errors.ErrUnsupported, q.dev.name, wr.Op)
 	case wr.Flags&verbs.Detach != 0:
-		return 0, fmt.Errorf("%w: ibv has no Detach", errors.ErrUnsupported)
+		return 0, q.checkDetach(wr)
+	case wr.Flags&verbs.Bundle != 0:
+		return 0, fmt.Errorf("%w: ibv has no Bundle", errors.ErrUnsupported)
 	case q.sq.tail-q.sq.head >= uint64(caps.SendDepth):
 		return 0, fmt.Errorf("%w: %d send requests are outstanding", verbs.ErrQueueFull, caps.SendDepth)
 	case len(wr.SGL) > maxSGE:

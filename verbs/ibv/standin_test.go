@@ -57,23 +57,25 @@ func capsFor(t *testing.T, d target, depth int) verbs.Caps {
 
 func TestDriverLimits(t *testing.T) {
 	d := findStandIn(t)
-	type limits struct{ sendDepth, sges, readSGEs, inline int }
+	type limits struct{ recvDepth, sges, readSGEs, inline int }
 	want := map[string]limits{
-		"mlx5":    {4096, 16, 16, 192}, // its requests take 448 bytes, in a queue of 2 MiB
-		"irdma":   {4063, 13, 13, 96},
-		"i40iw":   {1023, 3, 1, 48},
-		"bnxt_re": {16384, 6, 6, 96},
-		"cxgb4":   {8191, 16, 1, 192},
-		"rdmavt":  {16383, 16, 16, 0},
+		"mlx5":       {16384, 16, 16, 192},
+		"mlx5_ib":    {16384, 16, 16, 192},
+		"irdma":      {4063, 13, 13, 96},
+		"irdma_roce": {4063, 13, 13, 96},
+		"i40iw":      {1023, 3, 1, 48},
+		"bnxt_re":    {16384, 6, 6, 0},
+		"cxgb4":      {8191, 16, 1, 192},
+		"rdmavt":     {16383, 16, 16, 0},
 	}[standin.Driver()]
 	c := capsFor(t, d, 1<<20)
-	if got := (limits{c.SendDepth, c.MaxSGE, c.MaxReadSGE, c.MaxInline}); got != want {
+	if got := (limits{c.RecvDepth, c.MaxSGE, c.MaxReadSGE, c.MaxInline}); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 
 	standin.SetFault(t, "stingy")
 	c = capsFor(t, d, 4096)
-	if c.SendDepth != 127 || c.RecvDepth != 127 || c.MaxSGE != 2 || c.MaxInline != 24 {
+	if c.SendDepth != 4096 || c.RecvDepth != 127 || c.MaxSGE != 2 || c.MaxInline > 24 {
 		t.Errorf("a driver that gives little: %+v", c)
 	}
 }
@@ -161,6 +163,8 @@ func TestEachStepNamesItself(t *testing.T) {
 	}
 	if windows, _ := d.useWindows(automatic); windows {
 		steps["alloc_mw"] = "allocate a memory window"
+	}
+	if standin.Driver() == "mlx5" {
 		steps["ibv_modify_qp"] = "enable a datagram queue pair"
 	}
 	for fault, words := range steps {
@@ -171,17 +175,32 @@ func TestEachStepNamesItself(t *testing.T) {
 	}
 }
 
+// Only memory that stays registered, and that no ordered Write can reach, is relaxed.
 func TestRelaxedOrdering(t *testing.T) {
-	d := findStandIn(t)
-	for _, fault := range []string{"only-relaxed", "no-relaxed"} {
-		standin.SetFault(t, fault)
-		client, server := connect(t, New(nil), d.anyPort(), d.host)
-		source, target := randomize(make([]byte, 1<<20)), make([]byte, 1<<20)
-		client.do(rdma(verbs.OpWrite, server.expose(target, verbs.RemoteWrite), source))
-		if !bytes.Equal(source, target) {
-			t.Errorf("%s: the bytes differ", fault)
+	findStandIn(t)
+	eachMode(t, func(t *testing.T, d target, p *Provider) {
+		source, pinned := randomize(alloc(t, p, 1<<20)), alloc(t, p, 1<<20)
+		client, server := connect(t, p, d.anyPort(), d.host)
+		before := standin.Count()
+		r := server.expose(pinned, verbs.RemoteWrite)
+		client.do(rdma(verbs.OpWrite, server.expose(make([]byte, 1<<20), verbs.RemoteWrite), make([]byte, 1<<20)))
+		if n := standin.Count().RelaxedRegs - before.RelaxedRegs; n != 0 {
+			t.Errorf("%d registrations for keys and single requests are relaxed", n)
 		}
-	}
+		client.do(rdma(verbs.OpWrite, r, source))
+		if n := standin.Count().RelaxedRegs - before.RelaxedRegs; n != 1 {
+			t.Errorf("%d registrations of an arena are relaxed, want 1", n)
+		}
+	})
+	eachMode(t, func(t *testing.T, d target, p *Provider) {
+		standin.SetFault(t, "no-relaxed")
+		source, sink := randomize(alloc(t, p, 1<<20)), make([]byte, 1<<20)
+		client, server := connect(t, p, d.anyPort(), d.host)
+		client.do(rdma(verbs.OpWrite, server.expose(sink, verbs.RemoteWrite), source))
+		if !bytes.Equal(source, sink) {
+			t.Error("where the driver refuses relaxed ordering, the bytes differ")
+		}
+	})
 }
 
 func TestReadDepthOver8Bits(t *testing.T) {

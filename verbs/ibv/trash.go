@@ -2,6 +2,10 @@
 
 package ibv
 
+// maxTrash is how many registrations may wait in a queue pair's trash before whoever
+// wants a new one has to empty it.
+const maxTrash = 4
+
 // The trash holds registrations that wait to be destroyed. That takes a system
 // call each, so a goroutine does it while the poller carries on.
 //
@@ -16,6 +20,8 @@ type trash struct {
 	run         func()
 }
 
+func (t *trash) pending() uint64 { return t.added - t.gone }
+
 // discard drops a reference to r, which may be nil. If that dooms a key of the
 // peer's, it returns a ticket, and otherwise 0.
 func (q *qp) discard(r *registration) (ticket uint64) {
@@ -29,7 +35,7 @@ func (q *qp) discard(r *registration) (ticket uint64) {
 		t.scheduled = true
 		go t.run()
 	}
-	if !r.remote {
+	if r.access&remoteAny == 0 {
 		return 0
 	}
 	return t.added
@@ -70,7 +76,7 @@ func (q *qp) sweep() {
 	}
 	if q.err == nil {
 		t.gone = added
-		if q.sq.head < q.sq.pushed && q.sq.at(q.sq.head).ticket != 0 || q.emulatedDue() {
+		if q.sq.head < q.sq.pushed && q.sq.request(q.sq.head).ticket != 0 || q.emulatedDue() {
 			q.wake()
 		}
 	}

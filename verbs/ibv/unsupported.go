@@ -31,3 +31,7 @@ func (*Provider) alloc(int) ([]byte, error) { return nil, errNotBuilt }
 func (*Provider) free([]byte) {}
 
 func devices() ([]Device, error) { return nil, errNotBuilt }
+
+func adopt([]byte) error { return nil }
+
+func disown([]byte) {}

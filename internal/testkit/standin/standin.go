@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -59,3 +60,6 @@ func (l Library) Command(driver, pattern string, args ...string) *exec.Cmd {
 
 // Driver returns the driver whose stand-in this process runs on, or "".
 func Driver() string { return os.Getenv(envDriver) }
+
+// HasWindows reports whether the provider uses memory windows on this process's stand-in.
+func HasWindows() bool { return strings.HasPrefix(Driver(), "mlx5") }

@@ -15,8 +15,9 @@
 //
 // The buffers are the caller's again only after step 3.
 //
-// A caller that manages its own send queue takes the chain of LOCAL_INVs from
-// [Set.Invalidate], posts it, and then calls [Pool.Release].
+// A caller that manages its own send queue gives the pool a [Poster], as package
+// xprt does. Or it takes the chain of LOCAL_INVs from [Set.Invalidate], posts it,
+// and then calls [Pool.Release].
 //
 // The completion ID of each REG_MR and LOCAL_INV is the send completion queue's
 // ID and the MR's. Each takes a slot in the send queue, so allow two slots for

@@ -12,6 +12,7 @@ import (
 // use, and holds no lock while it calls the provider.
 type Pool struct {
 	qp     verbs.QP
+	poster Poster
 	sendCQ uint32
 	caps   verbs.Caps
 
@@ -49,10 +50,22 @@ func (l *mrList) append(other mrList) {
 	l.last = other.last
 }
 
+// A Poster posts the chains of LOCAL_INVs that a Pool builds. A queue pair is one.
+//
+// A caller that manages its own send queue can be another. If it closes the queue
+// pair after any failed request, it need not report those: the unmap that waits for
+// one then never calls back, and it is Close that makes the buffers safe.
+type Poster interface {
+	PostSend(wr *verbs.SendWR) (bad *verbs.SendWR, err error)
+}
+
 // NewPool returns an empty pool for qp.
-func NewPool(qp verbs.QP) *Pool {
+func NewPool(qp verbs.QP) *Pool { return NewPoolOn(qp, qp) }
+
+// NewPoolOn returns an empty pool for qp that posts by way of poster.
+func NewPoolOn(qp verbs.QP, poster Poster) *Pool {
 	info := qp.Info()
-	return &Pool{qp: qp, sendCQ: info.SendCQ, caps: info.Caps}
+	return &Pool{qp: qp, poster: poster, sendCQ: info.SendCQ, caps: info.Caps}
 }
 
 // Size returns how many MRs the pool has made, and how many of them are in sets.

@@ -13,7 +13,12 @@ type Set struct {
 	mrs          mrList
 	live         int  // MRs whose keys the peer has not invalidated
 	invalidating bool // Invalidate has built their LOCAL_INVs
+	answered     bool
 }
+
+// Answered notes that the peer has answered an I/O for which [Pool.Revoke] is under
+// way, and so will not use its keys again.
+func (s *Set) Answered() { s.answered = true }
 
 // Len is the number of keys in s that the peer has not invalidated.
 func (s *Set) Len() int { return s.live }
@@ -28,6 +33,17 @@ func (s *Set) Regions() iter.Seq[verbs.Region] {
 			}
 		}
 	}
+}
+
+// Copied reports whether all those regions are the provider's copies of their buffers.
+// See [verbs.Region.Copied].
+func (s *Set) Copied() bool {
+	for region := range s.Regions() {
+		if !region.Copied {
+			return false
+		}
+	}
+	return true
 }
 
 // Register returns a chain to post: a REG_MR for each MR of s, and then send,

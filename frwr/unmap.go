@@ -26,7 +26,7 @@ func (p *Pool) UnmapAsync(s *Set, done func(error)) {
 	}
 	m := s.mrs.first
 	m.unmapping, m.unmapped, *s = *s, done, Set{}
-	if _, err := p.qp.PostSend(m.unmapping.Invalidate(0, m.onLast)); err != nil {
+	if _, err := p.poster.PostSend(m.unmapping.Invalidate(0, m.onLast)); err != nil {
 		// The last request was not posted, so no completion will end the unmap.
 		go m.endUnmap(p.abort(postFailed(err)))
 	}
@@ -67,39 +67,52 @@ func (m *mr) endUnmap(err error) {
 // If a LOCAL_INV cannot be posted or is flushed, or if ctx ends first, UnmapSync
 // ends the connection, destroys the MRs and returns the cause. So ctx is a bound
 // on the wait, and must not be the context that has cancelled the I/O.
-func (p *Pool) UnmapSync(ctx context.Context, s *Set) error {
-	if s.Len() == 0 || s.invalidating {
-		return nil
+func (p *Pool) UnmapSync(ctx context.Context, s *Set) (err error) {
+	// A completion that comes after ctx has ended must not look at s, which is the
+	// caller's again by then.
+	revoking, revoked := *s, make(chan error, 1)
+	defer func() { s.invalidating = s.mrs.first != nil }()
+	p.Revoke(&revoking, p.CanDetach(s), func(err error) { revoked <- err })
+	select {
+	case err = <-revoked:
+	case <-ctx.Done():
+		err = p.abort(fmt.Errorf("waiting for a LOCAL_INV: %w", context.Cause(ctx)))
 	}
-	var flags verbs.SendFlags
-	if p.caps.Detach {
-		flags = verbs.Detach
-	}
-	status := make(chan verbs.Status, 1)
-	_, err := p.qp.PostSend(s.Invalidate(flags, func(wc *verbs.WC) { status <- wc.Status }))
 	if err != nil {
-		err = p.abort(postFailed(err))
-	} else {
-		err = p.await(ctx, status)
-	}
-	switch {
-	case err != nil:
 		p.destroy(s)
-	case p.caps.KeysRecur:
-		p.qp.Disconnect(errKeysRecur)
 	}
 	return err
 }
 
-func (p *Pool) await(ctx context.Context, status <-chan verbs.Status) error {
-	select {
-	case s := <-status:
-		if s != verbs.StatusSuccess {
-			return p.failed(s)
+// CanDetach reports whether the keys of s can be taken from their buffers and yet go
+// on answering the peer, so that its late access does not end the connection.
+func (p *Pool) CanDetach(s *Set) bool { return p.caps.Detach || s.Copied() }
+
+// Revoke is [Pool.UnmapSync] for a caller that must not block. It calls done once,
+// perhaps before it returns, and s must stay where it is until then. If done gets an
+// error, the connection has ended, and the buffers are safe only when the queue pair
+// has been closed. detach may be set only if [Pool.CanDetach] allows it.
+func (p *Pool) Revoke(s *Set, detach bool, done func(error)) {
+	if s.Len() == 0 || s.invalidating {
+		done(nil)
+		return
+	}
+	var flags verbs.SendFlags
+	if detach {
+		flags = verbs.Detach
+	}
+	chain := s.Invalidate(flags, func(wc *verbs.WC) {
+		if wc.Status != verbs.StatusSuccess {
+			done(p.failed(wc.Status))
+			return
 		}
-		return nil
-	case <-ctx.Done():
-		return p.abort(fmt.Errorf("waiting for a LOCAL_INV: %w", context.Cause(ctx)))
+		if p.caps.KeysRecur && !detach && !s.answered {
+			p.qp.Disconnect(errKeysRecur) // before the caller can offer its buffers again
+		}
+		done(nil)
+	})
+	if _, err := p.poster.PostSend(chain); err != nil {
+		done(p.abort(postFailed(err)))
 	}
 }
 
@@ -108,7 +121,7 @@ func postFailed(err error) error { return fmt.Errorf("posting a LOCAL_INV: %w", 
 // failed is the error for a LOCAL_INV that completed with a bad status. The
 // queue pair is in its error state by then, and knows why.
 func (p *Pool) failed(status verbs.Status) error {
-	return fmt.Errorf("a LOCAL_INV ended with %v: %w", status, p.qp.Err())
+	return fmt.Errorf("a LOCAL_INV ended with %w: %w", status, p.qp.Err())
 }
 
 // abort ends the connection, and returns cause.

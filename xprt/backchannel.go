@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -22,48 +21,6 @@ func backHeader(xid uint32) rpcrdma.Header {
 }
 
 func hasChunks(h *rpcrdma.Header) bool { return len(h.Reads) > 0 || len(h.Writes) > 0 || h.HasReply }
-
-// backchannelCall takes in a call from the server, whose header is cc.header.
-// It keeps msg.
-func (cc *clientConn) backchannelCall(msg []byte) {
-	xid, handler := cc.header.XID, cc.client.cfg.Backchannel
-	switch {
-	case cc.ended():
-	case cc.backCalls+cc.sq.WaitingSends() >= 2*backCredits: // RFC 8167, 4.1
-		cc.fail(fmt.Errorf("the server has more backchannel calls in flight than its %d credits", backCredits))
-	case hasChunks(&cc.header): // RFC 8167, 5.3
-		h := errorHeader(xid, rpcrdma.Version, backCredits)
-		cc.sendInline(nil, &h, nil, nil, 0)
-	case handler == nil:
-		h, reply := backHeader(xid), rpcmsg.AppendAccepted(nil, xid, rpcmsg.ProgUnavail)
-		h.Credits = 1
-		cc.sendInline(nil, &h, reply, nil, len(reply))
-	default:
-		cc.backCalls++
-		req := &Request{Msg: msg, MaxReply: cc.inlineSend - rpcrdma.MinHeaderLen, RemoteAddr: cc.info.RemoteAddr}
-		go cc.serveBackchannel(handler, req)
-	}
-}
-
-func (cc *clientConn) serveBackchannel(handler Handler, req *Request) {
-	var resp Response
-	xid := word(req.Msg)
-	record := cc.trace.Serve(xid, req.Msg, len(req.Msg), 0, nil)
-	runHandler(record.Context(cc.trace.HandlerContext(cc.ctx)), handler, req, &resp, cc.observer, func(size int64, err error) {
-		record.Replied(resp.Msg, int(size))
-		defer resp.finish(cc.observer)
-		cc.Lock()
-		defer cc.UnlockAndRun()
-		cc.backCalls--
-		if h := backHeader(xid); size <= int64(req.MaxReply) {
-			cc.sendInline(record, &h, resp.Msg, resp.Payloads, int(size))
-		} else {
-			h, err = errorHeader(xid, rpcrdma.Version, backCredits), fmt.Errorf("%w: the reply does not fit inline", ErrTooLarge)
-			cc.sendInline(record, &h, nil, nil, 0)
-		}
-		record.End(err)
-	})
-}
 
 var errCallbackAbandoned = fmt.Errorf("the client did not answer a cancelled callback within %v", abandonTimeout)
 

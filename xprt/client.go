@@ -1,35 +1,39 @@
 package xprt
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 
-	"github.com/xprtrdma/xprtrdma/internal/pin"
-	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/calls"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
 )
 
-// A Client makes calls to one server. It outlives its connections: when one is
-// lost, the next call that needs it connects again, and when one is held up by
-// calls that the server does not answer, another takes its place. It is safe for
-// concurrent use.
+// A Client makes calls to one server, over RDMA or over TCP. It outlives its
+// connections: when one is lost, the next call that needs it connects again, and when
+// one is held up by calls that the server does not answer, another takes its place. It
+// is safe for concurrent use.
 type Client struct {
-	provider      verbs.Provider
-	addr          string
-	server        pin.Server
-	remote        netip.AddrPort // of the first connection
-	cfg           Config
-	defaultInline bool // cfg.InlineSize was not set by the user
-	observer      *observe.Observer
-	rpcs          sync.Pool
-	sleepers      sync.Pool // not shared, because a channel cannot leave its testing/synctest bubble
+	// The Client owns the XIDs, the calls that wait (client_queue.go) and the set of
+	// connections (client_redial.go). A clientConn owns the calls that hold its credits,
+	// and its wire owns how they travel.
+
+	// open makes a connection's wire, and sets its fields that depend on that. If it
+	// fails after it has set cc.wire, the caller tears the connection down.
+	open func(ctx context.Context, cc *clientConn) error
+
+	addr     string
+	remote   netip.AddrPort // of the first connection
+	cfg      Config
+	observer *observe.Observer
+	rpcs     sync.Pool
+	sleepers sync.Pool // not shared, because a channel cannot leave its testing/synctest bubble
 
 	ctx        context.Context // ends at Close
 	cancel     context.CancelFunc
@@ -40,69 +44,64 @@ type Client struct {
 	activeConns atomic.Pointer[[]*clientConn] // those that take calls; replaced, never changed
 	waiters     atomic.Int32                  // the length of queue
 
-	roundTrip atomic.Int64 // the recent time from Send to reply, in nanoseconds; see client_overload.go
-	copied    atomic.Int64 // bytes that providers hold for cancelled calls; see maxCopied
-
-	warnedOfReplyChunk, warnedOfOddSink atomic.Bool // see client_warn.go
-
-	xids   xidSet
-	source xidSource
+	roundTrip atomic.Int64 // a policy.RoundTrip; of two samples at one moment, one may be lost
+	xids      calls.XIDSet
+	source    calls.XIDSource
 
 	// mu guards the rest. It is taken before a connection's lock, never after.
 	mu       worklock.Mutex[clientWork]
 	closed   bool
 	counters observe.Counters // of the queue, and of connections that are gone
-	draining []*clientConn
 	queue    waitQueue
-	redialer
-	watchdog
+	connSet
 }
 
 var errClientClosed = fmt.Errorf("the client is closed: %w", net.ErrClosed)
 
-// Dial connects to addr, whose port is 20049 if it has none. cfg may be nil.
-// ctx bounds only this call, which does not retry. A failure to connect is an
-// [*OpError].
-func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Client, error) {
-	if p == nil {
-		return nil, errNoProvider
-	}
+// newClient returns a client whose connections open makes.
+func newClient(ctx context.Context, addr string, cfg *Config, role observe.Role, open func(context.Context, *clientConn) error) (*Client, error) {
 	settings, err := cfg.withDefaults()
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{provider: p, addr: withPort(addr), cfg: settings}
-	c.defaultInline = cfg == nil || cfg.InlineSize == 0
+	c := &Client{open: open, addr: addr, cfg: settings}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.sleepers.New, c.rpcs.New = newSleeper, func() any { return new(rpc) }
-	c.source.init(settings.Connections)
+	c.source.Init(settings.Connections)
 	c.activeConns.Store(new([]*clientConn))
-	c.queue.owner = queueOwner{c}
+	c.queue.init(queueOwner{c})
+	c.redial = policy.Redial{Limit: settings.Reconnects, Timeout: settings.ConnectTimeout, MaxBackoff: settings.MaxBackoff}
+	c.watchdog.ring = c.lookForStalls
 	c.dialNow = make(chan struct{}, 1)
 	c.observer = observe.New(observe.Settings(settings.Telemetry), observe.Source{
-		Role:      observe.Client,
-		Addr:      c.addr,
+		Role:      role,
+		Addr:      addr,
 		Snapshot:  c.snapshot,
 		ErrorType: errorType,
 		Resume:    func() { c.run(new(clientWork)) },
 	})
+	c.dialling = true // so that the loss of an early connection starts no second dialler
 	for range settings.Connections {
-		if err := c.connect(ctx, settings.ConnectTimeout); err != nil && !errors.Is(err, errSurplus) {
+		if err := c.connect(ctx, settings.ConnectTimeout); err != nil {
 			_ = c.Close()
-			return nil, &OpError{Op: "dial", Addr: c.addr, Err: err}
+			return nil, &OpError{Op: "dial", Addr: addr, Err: err}
 		}
 	}
+	c.mu.Lock()
+	c.dialling = false
+	c.reviewConns()
+	c.unlockAndRun()
 	return c, nil
 }
 
-// RemoteAddr returns the address that answered Dial. A name is not resolved again,
+// RemoteAddr returns the address that answered first. A name is not resolved again,
 // since it may lead to another server: all later connections go there too.
 func (c *Client) RemoteAddr() netip.AddrPort { return c.remote }
 
 // NextXID returns a fresh XID. The sequence starts at random, so that a
 // server's reply cache does not confuse two clients. With several connections
 // the XIDs are not consecutive.
-func (c *Client) NextXID() uint32 { return c.source.next() }
+func (c *Client) NextXID() uint32 { return c.source.Next() }
 
 // A sleeper is a caller that waits in RoundTrip.
 type sleeper struct {
@@ -151,6 +150,30 @@ func (c *Client) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
 	return reply, err
 }
 
+// cancelSleeper cancels the call that s waits for, wherever it is. If it is
+// nowhere, it has ended, or is on its way to the queue, where mayWait ends it.
+func (c *Client) cancelSleeper(xid uint32, s *sleeper, cause error) {
+	c.mu.Lock()
+	if r := c.queue.Get(xid); r != nil && r.sleeper == s {
+		c.giveUpWaiting(r, cause)
+		c.unlockAndRun()
+		return
+	}
+	// A call that has left the queue is on one of these, and does not move from
+	// one to another but through the queue.
+	conns := c.allConns()
+	c.mu.UnlockWithNoWork()
+	for _, cc := range conns {
+		cc.Lock()
+		if r := cc.calls.Get(xid); r != nil && r.sleeper == s {
+			cc.abort(r, cause)
+			cc.UnlockAndRun()
+			return
+		}
+		cc.mu.UnlockWithNoWork()
+	}
+}
+
 // Start is RoundTrip for callers that want many calls in flight without a
 // goroutine for each. It never blocks. Unless it returns an error, done is
 // called exactly once, on another goroutine and perhaps before Start returns.
@@ -189,17 +212,17 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 		record.End(err)
 		return err
 	}
-	r.ctx, r.call, r.size, r.deadline, r.done, r.sleeper = ctx, call, size, call.Deadline, done, s
-	r.record = record
+	r.ctx, r.call, r.size, r.deadline = ctx, call, size, call.Deadline
+	r.done, r.sleeper, r.record = done, s, record
 
 	var w clientWork
 	if cc := c.lockConnFor(r); cc != nil {
 		cc.take(r)
-		cc.send(r)
+		cc.wire.send(r)
 		// A blocking caller yields before it writes if other calls are in
 		// flight, so that their callers' next calls leave in the same write.
-		cc.unlockAndFlush(&w, s != nil && cc.calls.len > 1)
-		if w == (clientWork{}) {
+		w = cc.wire.unlockAndFlush(s != nil && cc.calls.Len() > 1)
+		if w.isEmpty() {
 			return nil
 		}
 	} else if err = c.enqueue(r, &w); err != nil {
@@ -219,23 +242,17 @@ func (c *Client) lockConnFor(r *rpc) *clientConn {
 	conns := c.active()
 	for i := range conns {
 		cc := conns[0]
-		if len(conns) > 1 { // see xidSource
-			cc = conns[(r.xid+uint32(i))%uint32(len(conns))]
+		if len(conns) > 1 { // see calls.XIDSource
+			cc = conns[(r.XID+uint32(i))%uint32(len(conns))]
 		}
 		cc.mu.Lock()
-		if cc.hasCredit() && cc.inWindow() && !cc.calls.hasPassed(r.deadline) {
+		if cc.hasCredit() && cc.window.Admits(cc.calls.Len()) && !cc.calls.hasPassed(r.deadline) {
 			return cc
 		}
 		cc.mu.UnlockWithNoWork()
 	}
 	return nil
 }
-
-// active returns the connections that take calls, or did until a moment ago.
-func (c *Client) active() []*clientConn { return *c.activeConns.Load() }
-
-// allConns returns the active connections and then the draining ones. It needs mu.
-func (c *Client) allConns() []*clientConn { return slices.Concat(c.active(), c.draining) }
 
 // Conns describes the connections that are open. Those that have been replaced,
 // and are only finishing their calls, come last.
@@ -246,7 +263,7 @@ func (c *Client) Conns() []ConnInfo {
 	for _, cc := range c.allConns() {
 		cc.mu.Lock()
 		if !cc.ended() {
-			infos = append(infos, cc.connInfo(cc.credits))
+			infos = append(infos, cc.wire.connInfo(cc.credits))
 		}
 		cc.mu.UnlockWithNoWork()
 	}
@@ -277,14 +294,134 @@ func (c *Client) Close() error {
 	c.cancel()
 	for _, cc := range c.allConns() {
 		cc.mu.Lock()
-		cc.fail(errClientClosed)
+		cc.wire.fail(errClientClosed)
 		cc.mu.UnlockWithNoWork()
 	}
 	c.failWaiting(errClientClosed)
 	c.queue.stop()
-	c.stopWatchdog()
+	c.watchdog.stop()
 	c.unlockAndRun()
 	c.goroutines.Wait()
 	c.observer.Close(context.Background())
 	return nil
+}
+
+// A clientWork is what has been decided under one of a client's locks, and is still to
+// be done. Under a lock, code only decides. Whoever drops the lock then starts the I/O
+// that was posted, frees what ended calls held, sends waiting calls on the credits that
+// came free, and calls back the callers.
+type clientWork struct {
+	ended calls.List[rpc] // calls whose resources are to be freed, and whose callers told
+	again calls.List[rpc] // calls that have left their connection unanswered, to go back in the queue
+
+	recovered *clientConn // a connection that had stalled has had a reply
+	proven    bool        // a new connection has had one
+	wantsDial bool        // a connection has asked to be replaced
+}
+
+// concernsConns reports whether any of the work needs the Client's lock.
+func (w *clientWork) concernsConns() bool {
+	return !w.again.Empty() || w.recovered != nil || w.proven || w.wantsDial
+}
+
+func (w *clientWork) isEmpty() bool { return w.ended.Empty() && !w.concernsConns() }
+
+func (w *clientWork) add(more *clientWork) {
+	w.ended.MoveFrom(&more.ended)
+	w.again.MoveFrom(&more.again)
+	w.recovered = cmp.Or(w.recovered, more.recovered)
+	w.proven = w.proven || more.proven
+	w.wantsDial = w.wantsDial || more.wantsDial
+}
+
+// unlockAndRun drops the Client's lock and does all that was left for then, which may
+// run the user's callbacks.
+func (c *Client) unlockAndRun() {
+	var w clientWork
+	c.mu.UnlockTakingWork(&w)
+	c.run(&w)
+}
+
+// unlockAdding drops the Client's lock and adds its work to w.
+func (c *Client) unlockAdding(w *clientWork) {
+	var more clientWork
+	c.mu.UnlockTakingWork(&more)
+	w.add(&more)
+}
+
+// run does the work. No lock may be held.
+func (c *Client) run(w *clientWork) {
+	c.moveCalls(w)
+	if !w.ended.Empty() {
+		c.tellCallers(w.ended)
+	}
+}
+
+// runOffCaller is run for a goroutine on which callbacks must not run, so they
+// get one of their own. Inside Start the user may hold a lock that a callback
+// needs, and the goroutine that dials must outlast whatever a callback does.
+func (c *Client) runOffCaller(w *clientWork) {
+	c.moveCalls(w)
+	if !w.ended.Empty() {
+		go c.tellCallers(w.ended)
+	}
+}
+
+// moveCalls does all of the work but the callbacks. It comes first so that the
+// server is busy again while they run, and so that a call which a callback
+// starts does not pass those that wait.
+func (c *Client) moveCalls(w *clientWork) {
+	freeAttempts(&w.ended)
+	if w.concernsConns() {
+		freeAttempts(&w.again)
+		c.mu.Lock()
+		if w.proven {
+			c.redial.Answered()
+		}
+		if w.recovered != nil {
+			c.reinstate(w.recovered)
+		}
+		c.requeue(&w.again)
+		c.reviewConns()
+		c.unlockAdding(w)
+	}
+	if c.waiters.Load() > 0 {
+		c.dispatch(w)
+		freeAttempts(&w.ended) // of calls that could not be sent
+	}
+}
+
+// tellCallers recycles calls that have ended, and runs their callbacks.
+func (c *Client) tellCallers(ended calls.List[rpc]) {
+	defer func() {
+		// A callback that ends its goroutine, as testing.T.Fatal does, must not
+		// cost the other calls theirs.
+		if !ended.Empty() {
+			go c.tellCallers(ended)
+		}
+	}()
+	for r := ended.Front(); r != nil; r = ended.Front() {
+		ended.Remove(&r.Entry)
+		xid, async := r.XID, r.sleeper == nil
+		done, reply, err := r.done, r.reply, r.err
+		settled, answered := r.settled, r.answered
+		c.recycle(r) // first, since the callback may use the XID again
+		if err != nil {
+			err = c.callError(err)
+		}
+		switch {
+		case settled == nil:
+		case answered:
+			settled(nil)
+		default:
+			settled(err)
+		}
+		switch {
+		case done == nil: // It is a placeholder, whose caller left long ago.
+		case async && c.cfg.Connections > 1:
+			c.source.Steer(xid, func() { done(reply, err) })
+		default:
+			done(reply, err)
+		}
+	}
 }

@@ -3,19 +3,28 @@ package xprt
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/trace"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/calls"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 )
 
 // A waitQueue has the calls that wait for a credit or a connection. A waiting
 // call holds no buffer and no MR. It is guarded by Client.mu.
 type waitQueue struct {
 	callSet
-	inOrder rpcList // the calls in state queued, oldest first
-	late    rpcList // the calls in state late, oldest first
-	turn    int     // the connection to try first
+	lists [orphaned + 1]calls.List[rpc] // the calls in each state, oldest first
+	turn  int                           // the connection to try first
+}
+
+// move changes the state of a waiting call, and puts it behind the others in that state.
+func (q *waitQueue) move(r *rpc, state rpcState) {
+	q.lists[r.state].Remove(&r.Entry)
+	r.state = state
+	q.lists[state].PushBack(&r.Entry)
 }
 
 // queueOwner keeps the methods of callOwner out of Client's API.
@@ -35,10 +44,11 @@ func (c *Client) enqueue(r *rpc, w *clientWork) error {
 	if err := c.mayWait(r, now); err != nil {
 		return err
 	}
-	if r.sleeper == nil && c.queue.len >= c.cfg.MaxWaiting {
-		return fmt.Errorf("%w: %d calls are waiting for %s, which is MaxWaiting", ErrOverloaded, c.queue.len, awaited(len(c.active()) == 0))
+	if r.sleeper == nil && c.queue.Len() >= c.cfg.MaxWaiting {
+		return fmt.Errorf("%w: %d calls are waiting for %s, which is MaxWaiting", ErrOverloaded, c.queue.Len(), awaited(len(c.active()) == 0))
 	}
-	c.queue.inOrder.pushBack(r)
+	r.state = queued
+	c.queue.lists[queued].PushBack(&r.Entry)
 	c.beginWait(r, now)
 	if len(c.active()) == 0 {
 		c.reviewConns()
@@ -48,17 +58,49 @@ func (c *Client) enqueue(r *rpc, w *clientWork) error {
 
 // requeue puts calls that have left a connection at the front of the queue, in
 // their order. It empties the list.
-func (c *Client) requeue(calls *rpcList) {
-	for calls.tail != nil {
-		r, now := calls.tail, time.Now()
-		calls.remove(r)
+//
+// A server's reply cache knows a repeat over TCP only if it comes from the same port.
+// So while other connections could take such a call, it is kept for a new one.
+func (c *Client) requeue(list *calls.List[rpc]) {
+	for r := list.Back(); r != nil; r = list.Back() {
+		list.Remove(&r.Entry)
 		r.attempt = attempt{}
+		now := time.Now()
 		if err := c.mayWait(r, now); err != nil {
 			r.end(nil, err, &c.counters, &c.mu.Work)
 			continue
 		}
-		c.queue.inOrder.pushFront(r)
+		r.state = queued
+		if r.port != 0 {
+			r.state = orphaned
+		}
+		c.queue.lists[r.state].PushFront(&r.Entry)
 		c.beginWait(r, now)
+	}
+}
+
+// homeless yields the orphaned calls for whose port there is no active connection.
+func (c *Client) homeless(yield func(*rpc) bool) {
+	for r := c.queue.lists[orphaned].Front(); r != nil; {
+		next := r.Next()
+		if !slices.ContainsFunc(c.active(), func(cc *clientConn) bool { return cc.port == r.port }) && !yield(r) {
+			return
+		}
+		r = next
+	}
+}
+
+func (c *Client) hasHomeless() bool {
+	for range c.homeless {
+		return true
+	}
+	return false
+}
+
+// releaseHomeless lets the calls whose port is not to be had go out on any connection.
+func (c *Client) releaseHomeless() {
+	for r := range c.homeless {
+		c.queue.move(r, queued)
 	}
 }
 
@@ -73,14 +115,14 @@ func (c *Client) mayWait(r *rpc, now time.Time) error {
 		return errClientClosed
 	case len(c.active()) == 0 && c.cfg.Reconnects == ReconnectNever:
 		return connLost(c.lastFailure)
-	case !r.deadline.IsZero() && !r.deadline.After(now):
+	case r.expired(now):
 		return context.DeadlineExceeded
 	}
 	return nil
 }
 
 func (c *Client) beginWait(r *rpc, now time.Time) {
-	r.state, r.queuedAt, r.waitedForConn = queued, now, len(c.active()) == 0
+	r.queuedAt, r.waitedForConn = now, len(c.active()) == 0
 	r.record.Await(trace.ForCredit)
 	c.queue.add(r)
 	c.waiters.Add(1)
@@ -88,11 +130,7 @@ func (c *Client) beginWait(r *rpc, now time.Time) {
 }
 
 func (c *Client) dequeue(r *rpc, now time.Time) {
-	if r.state == late {
-		c.queue.late.remove(r)
-	} else {
-		c.queue.inOrder.remove(r)
-	}
+	c.queue.lists[r.state].Remove(&r.Entry)
 	c.queue.remove(r)
 	c.waiters.Add(-1)
 	wait := now.Sub(r.queuedAt)
@@ -115,9 +153,8 @@ func (c *Client) giveUpWaiting(r *rpc, cause error) {
 // failWaiting ends every waiting call with err.
 func (c *Client) failWaiting(err error) {
 	now := time.Now()
-	for _, list := range []*rpcList{&c.queue.late, &c.queue.inOrder} {
-		for list.head != nil {
-			r := list.head
+	for i := range c.queue.lists {
+		for r := c.queue.lists[i].Front(); r != nil; r = c.queue.lists[i].Front() {
 			c.dequeue(r, now)
 			r.end(nil, &waitError{cause: err, waited: r.waited, forConn: len(c.active()) == 0}, &c.counters, &c.mu.Work)
 		}
@@ -139,9 +176,8 @@ func (c *Client) dispatch(w *clientWork) {
 			return
 		}
 		cc := r.conn
-		cc.send(r)
-		var more clientWork
-		cc.unlockAndFlush(&more, false)
+		cc.wire.send(r)
+		more := cc.wire.unlockAndFlush(false)
 		w.add(&more)
 	}
 }
@@ -160,7 +196,10 @@ func (c *Client) assignNext() *rpc {
 			if r := c.nextFor(cc, now); r != nil {
 				c.dequeue(r, now)
 				cc.take(r)
-				r.sentAt, r.timed = now, r.worthTiming()
+				// The estimate of the round trip matters only where calls have
+				// deadlines or wait long, and a sample costs a reading of the clock.
+				_, limited := r.timeLeft(now)
+				r.sentAt, r.timed = now, limited || r.waited > time.Millisecond
 				return r
 			}
 		}
@@ -173,33 +212,42 @@ func (c *Client) assignNext() *rpc {
 // On the way it ends the calls that it finds cancelled or expired, and sets
 // aside those that are late.
 func (c *Client) nextFor(cc *clientConn, now time.Time) *rpc {
-	q := &c.queue
+	estimate := policy.RoundTrip(c.roundTrip.Load())
 	for {
-		r := q.inOrder.head
-		switch {
-		case r == nil && cc.inWindow():
-			r = q.late.tail // the newest has the best chance
-		case c.stalls > 0 && cc.replies == 0:
-			r = q.inOrder.tail // the oldest is the likeliest to stall this connection too
-		}
+		r := c.candidateFor(cc)
 		if r == nil {
 			return nil
 		}
 		switch left, limited := r.timeLeft(now); {
 		case r.ctx.Err() != nil:
 			c.giveUpWaiting(r, contextError(r.ctx))
-		case !r.deadline.IsZero() && !r.deadline.After(now):
+		case r.expired(now):
 			c.giveUpWaiting(r, context.DeadlineExceeded)
-		case r.state == queued && limited && c.tooLittle(left):
-			q.inOrder.remove(r)
-			q.late.pushBack(r)
-			r.state = late
-		case r.state == late && cc.wouldWaste(left, now.Sub(r.queuedAt)):
+		case r.state == queued && limited && estimate.Late(left):
+			c.queue.move(r, late)
+		case r.state == late && estimate.Wasted(left, now.Sub(r.queuedAt), cc.calls.Len(), cc.credits):
 			return nil
 		default:
 			return r
 		}
 	}
+}
+
+// candidateFor returns the waiting call that has the best claim on a connection, or nil.
+func (c *Client) candidateFor(cc *clientConn) *rpc {
+	lists := &c.queue.lists
+	for r := lists[orphaned].Front(); r != nil; r = r.Next() {
+		if r.port == cc.port {
+			return r
+		}
+	}
+	switch {
+	case lists[queued].Empty() && cc.window.Admits(cc.calls.Len()):
+		return lists[late].Back() // the newest has the best chance
+	case c.redial.AfterStall() && cc.replies == 0:
+		return lists[queued].Back() // the oldest is the likeliest to stall this connection too
+	}
+	return lists[queued].Front()
 }
 
 // A waitError is the failure of a call that spent time in the queue. Its text is

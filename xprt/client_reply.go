@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
 
 func badReply(format string, args ...any) error {
@@ -31,10 +29,10 @@ func (r *rpc) unmarshal(h *rpcrdma.Header, reply *Reply) error {
 		return refusal(h)
 	case len(h.Reads) > 0: // RFC 8166, 4.3.1
 		return badReply("it has a Read list")
-	case slices.ContainsFunc(h.Writes[min(len(r.offered.Writes), len(h.Writes)):], isUsed): // RFC 8166, 4.3.2
-		return badReply("it has %d Write chunks, and %d were offered", len(h.Writes), len(r.offered.Writes))
+	case slices.ContainsFunc(h.Writes[min(len(r.kept.header.Writes), len(h.Writes)):], isUsed): // RFC 8166, 4.3.2
+		return badReply("it has %d Write chunks, and %d were offered", len(h.Writes), len(r.kept.header.Writes))
 	}
-	long, err := filled(h.Reply, r.offered.Reply, 0)
+	long, err := filled(h.Reply, r.kept.header.Reply, 0)
 	if err != nil {
 		return badReply("its Reply chunk %v", err)
 	}
@@ -44,8 +42,8 @@ func (r *rpc) unmarshal(h *rpcrdma.Header, reply *Reply) error {
 
 	for i, sink := range r.call.Sinks {
 		n := 0
-		if i < min(len(h.Writes), len(r.offered.Writes)) {
-			n, err = filled(h.Writes[i], r.offered.Writes[i], maxPadding)
+		if i < min(len(h.Writes), len(r.kept.header.Writes)) {
+			n, err = filled(h.Writes[i], r.kept.header.Writes[i], maxPadding)
 			if err != nil {
 				return badReply("Write chunk %d %v", i, err)
 			}
@@ -99,30 +97,19 @@ func filled(got, offered rpcrdma.Chunk, slack int) (int, error) {
 	return n, nil
 }
 
-// complete finishes a reply, once the peer can no longer change it.
-func (r *rpc) complete(reply *Reply) error {
-	if reply.dirty > 0 {
-		reply.Msg = r.replyChunk[:reply.dirty:reply.dirty]
-	}
-	if !rpcmsg.Is(reply.Msg, r.xid, rpcmsg.TypeReply) { // RFC 8166, 4.2.1
-		return badReply("its RPC message is not a reply with XID %#x", r.xid)
-	}
+// complete finishes the reply of a call that has a replyChunk, once the peer can no
+// longer change it.
+func (o *offer) complete(r *rpc, reply *Reply) error {
 	switch {
 	case reply.dirty > 0:
-		reply.chunk, reply.pool, r.replyChunk = r.replyChunk, r.conn.zeroed, nil
-	case r.offered.HasReply:
-		r.chunkUnused = true
+		reply.Msg = o.replyChunk[:reply.dirty:reply.dirty]
+		reply.chunk, reply.pool, o.replyChunk = o.replyChunk, o.owner.zeroed, nil
+	case r.kept.header.HasReply:
+		o.chunkUnused = true
 	case r.overflows():
 		return ErrChunk
 	default:
-		r.owesSinks = true
+		o.owesSinks = true
 	}
-
-	size := len(reply.Msg)
-	for _, p := range reply.Placed {
-		size += len(p)
-	}
-	r.conn.counters.N[observe.BytesReceived] += uint64(size)
-	r.record.Replied(reply.Msg, size)
 	return nil
 }

@@ -33,8 +33,8 @@ type Config struct {
 	// InlineSize is the longest Send, header included, that this side makes
 	// and takes: a multiple of 1024, up to 262144. A connection uses the smaller
 	// of its two sides' sizes. The default is 8192, which holds a 4 KiB READ or WRITE.
-	// With the default, a busy connection on pure-Go RoCE still moves those in chunks,
-	// which is faster there.
+	// A busy connection on pure-Go RoCE still moves a payload that would take its Send
+	// past one packet in a chunk, which is faster there.
 	InlineSize int
 
 	// MaxMessage is the longest call or reply, payloads included, up to 1 GiB.
@@ -61,7 +61,7 @@ type Config struct {
 	// that the waiting calls fail, and the next call starts afresh. A call that
 	// is sent again has the same XID and may run twice, unless the server has a
 	// reply cache; see [Call.AtMostOnce]. If it then gets no reply it goes once
-	// more, on a new connection, after a wait that starts at 2 s and doubles. The
+	// more, on RDMA by a new connection, after a wait that starts at 2 s and doubles. The
 	// default is 10. After the last send that this allows, the wait is at least a
 	// minute, and then the call fails. With [ReconnectNever] no connection is
 	// replaced, so one whose credits are all held by cancelled calls just ends.

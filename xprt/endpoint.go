@@ -5,10 +5,12 @@ import (
 	"errors"
 	"log/slog"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -43,16 +45,56 @@ const (
 	closed                      // its queue pair is closed, and its buffers are freed
 )
 
+// A connLife is the life of a connection of any kind, and what is told of it. It is
+// guarded by the connection's lock.
+type connLife struct {
+	observer *observe.Observer
+	trace    *observe.Conn
+	remote   netip.AddrPort
+	state    connState
+	openedAt time.Time // zero if the handshake never finished
+}
+
+// ended reports whether the connection has failed or is closed.
+func (l *connLife) ended() bool { return l.state >= failed }
+
+func (l *connLife) peer() slog.Attr { return slog.String("peer", l.remote.String()) }
+
+// opened notes that the handshake has succeeded. how goes into the log.
+func (l *connLife) opened(how ...slog.Attr) {
+	l.openedAt = time.Now()
+	if l.state == connecting { // It may have failed, or been told to drain, meanwhile.
+		l.state = open
+	}
+	l.trace.Connected()
+	l.observer.Log(slog.LevelInfo, "connected", append([]slog.Attr{l.peer()}, how...)...)
+}
+
+// closedFor notes that the connection is closed. orderly says that its peer ended it in
+// good order.
+func (l *connLife) closedFor(cause error, orderly bool) {
+	l.state = closed
+	switch {
+	case l.openedAt.IsZero():
+		l.trace.Close(cause) // Whoever tried to open it logs the failure.
+	case orderly, errors.Is(cause, net.ErrClosed), errors.Is(cause, errReplaced):
+		l.trace.Close(nil)
+		l.observer.Log(slog.LevelInfo, "disconnected", l.peer(), slog.String("cause", cause.Error()))
+	default:
+		l.trace.Close(cause)
+		l.observer.Log(slog.LevelWarn, "connection lost", l.peer(), slog.String("cause", cause.Error()))
+	}
+}
+
 // An endpoint is what a client's and a server's connection have in common: a
 // queue pair with its Receives, its send queue and its keep-alive. It is
 // guarded by its owner's lock.
 type endpoint struct {
-	owner    endpointOwner
-	qp       verbs.QP
-	info     verbs.Info // as it was before connecting; never changed
-	observer *observe.Observer
-	trace    *observe.Conn
-	sq       sendq.Queue
+	*connLife
+	owner endpointOwner
+	qp    verbs.QP
+	info  verbs.Info // as it was before connecting; never changed
+	sq    sendq.Queue
 
 	inlineSend, inlineRecv int
 	trailerLen             int // what a client that propagates adds to each Send, beyond inlineSend
@@ -61,9 +103,6 @@ type endpoint struct {
 	peerStated             bool // the peer sent private data
 
 	receiveQueue
-
-	state    connState
-	openedAt time.Time // zero if the handshake never finished
 	keepAlive
 }
 
@@ -80,9 +119,13 @@ type endpointOwner interface {
 }
 
 // init runs the application's sampler, so no lock may be held.
-func (e *endpoint) init(owner endpointOwner, qp verbs.QP, o *observe.Observer, counters *observe.Counters, pool *bufpool.Pool) {
-	e.owner, e.qp, e.info, e.observer = owner, qp, qp.Info(), o
-	e.trace = o.Open(e.info, counters)
+func (e *endpoint) init(owner endpointOwner, life *connLife, qp verbs.QP, counters *observe.Counters, pool *bufpool.Pool) {
+	e.owner, e.connLife = owner, life
+	e.qp, e.info = qp, qp.Info()
+	e.remote, e.trace = e.info.RemoteAddr, e.observer.Open(e.info, counters)
+	if e.info.Caps.Lends {
+		e.receives = e.info.Caps.RecvDepth
+	}
 	e.sq.Init(owner, qp, pool, e.trace)
 	e.inlineSend, e.inlineRecv = rpcrdma.MinInline, rpcrdma.MinInline
 }
@@ -101,18 +144,11 @@ func (e *endpoint) agree(size int, param verbs.ConnParam) rpcrdma.PrivateData {
 // start opens the send queue of a queue pair that has connected.
 func (e *endpoint) start() {
 	info := e.info
-	e.openedAt = time.Now()
-	if e.state == connecting { // It may have failed, or been told to drain, meanwhile.
-		e.state = open
-	}
-	e.trace.Connected()
 	e.sq.Start()
-	e.observer.Log(slog.LevelInfo, "connected", e.peer(),
+	e.opened(
 		slog.String("provider", info.Provider.Name()), slog.String("registration", info.Registration), slog.String("note", info.Note),
 		slog.Int("inline_send", e.inlineSend), slog.Int("inline_recv", e.inlineRecv))
 }
-
-func (e *endpoint) peer() slog.Attr { return slog.String("peer", e.info.RemoteAddr.String()) }
 
 func (e *endpoint) connInfo(credits int) ConnInfo {
 	return ConnInfo{Verbs: e.qp.Info(), InlineSend: e.inlineSend, InlineRecv: e.inlineRecv, Credits: credits, RemoteInvalidation: e.remoteInv}
@@ -182,18 +218,15 @@ func (e *endpoint) fail(cause error) {
 	e.qp.Disconnect(cause)
 }
 
-// ended reports whether the connection has failed or is closed.
-func (e *endpoint) ended() bool { return e.state >= failed }
-
-// closeQP closes the queue pair of a connection in state failed, and returns why
+// close closes the queue pair of a connection in state failed, and returns why
 // the connection ended. After it, neither the provider nor the peer touches any
 // buffer. It waits for the completion handlers, so no lock may be held.
-func (e *endpoint) closeQP() error {
+func (e *endpoint) close() error {
 	_ = e.qp.Close() // the cause below is the error that matters
 	return e.qp.Err()
 }
 
-// release frees what the endpoint holds after closeQP, and wakes the send queue's
+// release frees what the endpoint holds after close, and wakes the send queue's
 // waiters.
 func (e *endpoint) release(cause error) {
 	e.state = closed
@@ -203,16 +236,20 @@ func (e *endpoint) release(cause error) {
 	}
 	e.slabs = nil
 	e.trace.AddWire(e.qp.Info())
-	switch {
-	case e.openedAt.IsZero():
-		e.trace.Close(cause) // Whoever tried to open it logs the failure.
-	case errors.Is(cause, net.ErrClosed) || errors.Is(cause, verbs.ErrDisconnected) || errors.Is(cause, errReplaced):
-		e.trace.Close(nil)
-		e.observer.Log(slog.LevelInfo, "disconnected", e.peer(), slog.String("cause", cause.Error()))
-	default:
-		e.trace.Close(cause)
-		e.observer.Log(slog.LevelWarn, "connection lost", e.peer(), slog.String("cause", cause.Error()))
-	}
+	e.closedFor(cause, errors.Is(cause, verbs.ErrDisconnected))
 }
 
 func word(b []byte) uint32 { return binary.BigEndian.Uint32(b) }
+
+func countChunks(c *observe.Counters, chunks trace.Chunks, reads, writes int) {
+	if chunks&trace.PositionZero != 0 {
+		c.N[observe.LongCalls]++
+	}
+	if chunks&trace.ReadChunk != 0 {
+		c.N[observe.ReadChunks] += uint64(reads)
+	}
+	if chunks&trace.ReplyChunk != 0 {
+		c.N[observe.ReplyChunks]++
+	}
+	c.N[observe.WriteChunks] += uint64(writes)
+}

@@ -56,8 +56,8 @@ type Request struct {
 	// MaxReply is the room for the reply, without what goes to Write chunks.
 	MaxReply int
 
-	// RemoteAddr is the caller's address.
-	RemoteAddr netip.AddrPort
+	// RemoteAddr is the caller's address, and LocalAddr the one that it called.
+	RemoteAddr, LocalAddr netip.AddrPort
 
 	// Conn is the call's connection, or nil if it did not come to a Server.
 	Conn *ServerConn

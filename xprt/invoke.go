@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
 var errHandler = errors.New("the handler failed")
@@ -18,16 +18,12 @@ var errHandler = errors.New("the handler failed")
 // is SYSTEM_ERR and err says why.
 func runHandler(ctx context.Context, h Handler, req *Request, resp *Response, o *observe.Observer, reply func(size int64, err error)) {
 	xid := word(req.Msg)
-	contain.Run(func() { h.ServeRPC(ctx, req, resp) }, func(err error) {
-		var size int64
-		if err == nil {
-			size, err = rpcmsg.CheckReply(xid, resp.Msg, resp.Payloads)
-		}
+	// A reply that is too long is left to the caller, which on RDMA answers ERR_CHUNK.
+	serve.Run(xid, func() { h.ServeRPC(ctx, req, resp) }, &resp.Msg, &resp.Payloads, math.MaxInt, func(size int64, err error) {
 		if err != nil {
 			o.Log(slog.LevelError, "handler failed", slog.String("peer", req.RemoteAddr.String()),
 				slog.Uint64("xid", uint64(xid)), slog.String("cause", err.Error()))
-			resp.Msg, resp.Payloads = rpcmsg.AppendAccepted(nil, xid, rpcmsg.SystemErr), nil
-			size, err = int64(len(resp.Msg)), fmt.Errorf("%w: %w", errHandler, err)
+			err = fmt.Errorf("%w: %w", errHandler, err)
 		}
 		reply(size, err)
 	})
@@ -35,12 +31,7 @@ func runHandler(ctx context.Context, h Handler, req *Request, resp *Response, o 
 
 // finish tells the handler that its buffers are free. No lock may be held.
 func (r *Response) finish(o *observe.Observer) {
-	if r.Done == nil {
-		return
+	if err := serve.Finish(r.Done); err != nil {
+		o.Log(slog.LevelError, "Response.Done panicked", slog.String("cause", err.Error()))
 	}
-	contain.Run(r.Done, func(err error) {
-		if err != nil {
-			o.Log(slog.LevelError, "Response.Done panicked", slog.String("cause", err.Error()))
-		}
-	})
 }

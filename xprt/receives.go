@@ -3,7 +3,6 @@ package xprt
 import (
 	"fmt"
 
-	"github.com/xprtrdma/xprtrdma/internal/lend"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -18,14 +17,8 @@ type receiveQueue struct {
 	slabs       [][]byte
 }
 
-// borrowReceives reports whether the provider will stand in for n Receives.
-func (e *endpoint) borrowReceives(n int) bool {
-	if !lend.Receives(e.qp, n, e.receiveSize, func(wc *verbs.WC, msg []byte) { e.onReceive(nil, wc, msg) }) {
-		return false
-	}
-	e.receives = n
-	return true
-}
+// onLent handles a Receive whose buffer the provider has lent.
+func (e *endpoint) onLent(wc *verbs.WC, msg []byte) { e.onReceive(nil, wc, msg) }
 
 // addReceives posts n more Receives, which then stay posted.
 func (e *endpoint) addReceives(n int) error {
@@ -77,7 +70,7 @@ func (e *endpoint) receiveFailed(wc *verbs.WC) {
 	case wc.Status == verbs.StatusSuccess:
 		e.fail(fmt.Errorf("the peer sent a %v, which RPC does not use", wc.Op))
 	default:
-		e.fail(fmt.Errorf("a Receive failed with %v", wc.Status))
+		e.fail(fmt.Errorf("a Receive failed with %w", wc.Status))
 	}
 }
 

@@ -166,11 +166,11 @@ func (s *Server) Serve(l verbs.Listener) error {
 	s.pools = append(s.pools, pool)
 	s.mu.Unlock()
 
-	ctx := verbs.WithWarn(context.Background(), func(err error) {
-		s.observer.Log(slog.LevelWarn, "cannot accept", slog.String("cause", err.Error()))
-	})
+	served := make(chan struct{})
+	defer close(served)
+	go s.logWarnings(l.Info().Warnings, served)
 	return s.life.Serve(l, func() error {
-		req, err := l.Accept(ctx)
+		req, err := l.Accept(context.Background())
 		if err != nil {
 			return fmt.Errorf("xprt: accepting a connection: %w", err)
 		}
@@ -183,6 +183,18 @@ func (s *Server) Serve(l verbs.Listener) error {
 		go s.screen(req, lanes[turn%len(lanes)])
 		return nil
 	})
+}
+
+// logWarnings logs what keeps peers from a listener, until it is no longer served.
+func (s *Server) logWarnings(warnings <-chan error, served <-chan struct{}) {
+	for {
+		select {
+		case err := <-warnings:
+			s.observer.Log(slog.LevelWarn, "cannot accept", slog.String("cause", err.Error()))
+		case <-served:
+			return
+		}
+	}
 }
 
 // screen asks Accept about a connection that has a place, and then serves or

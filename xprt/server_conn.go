@@ -37,7 +37,8 @@ type ServerConn struct {
 	// mu guards the rest. Its work is the list of calls whose next step needs the
 	// lock dropped. Drop it with unlockAndRun if anything may have been posted or
 	// added to that list.
-	mu worklock.Mutex[*serverCall]
+	mu   worklock.Mutex[*serverCall]
+	life connLife
 	endpoint
 	grant
 	advance    budget.Advance
@@ -77,17 +78,24 @@ func (c *ServerConn) Close() error {
 // serveConn opens a connection, keeps watch over it while it lasts, and tears it down.
 func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	peer, credits := req.Info(), s.limits.credits
-	qp, err := req.Open(verbs.QPConfig{SendDepth: 4*credits + 64, RecvDepth: credits + backCredits + spareReceives})
+	c := &ServerConn{server: s, pool: pool, account: s.budget.Open(), reclaimed: make(chan struct{})}
+	qp, err := req.Open(verbs.QPConfig{
+		SendDepth: 4*credits + 64,
+		RecvDepth: credits + backCredits + spareReceives,
+		Lent:      c.onLent,
+		LentSize:  s.limits.inlineSize,
+		NoKeys:    true,
+	})
 	if err != nil {
 		s.refused(peer, err)
 		s.retire(nil)
 		return
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
-	c := &ServerConn{server: s, pool: pool, ctx: ctx, account: s.budget.Open(), reclaimed: make(chan struct{})}
+	c.ctx, c.life.observer, c.stalls.alarm.ring = ctx, s.observer, c.checkStall
 	c.spare = c.newCall()
 	c.lastXID.Store(rand.Uint32())
-	c.init(serverSide{c}, qp, s.observer, &c.counters, pool)
+	c.init(serverSide{c}, &c.life, qp, &c.counters, pool)
 	c.handlerCtx = c.trace.HandlerContext(ctx)
 	if err := c.handshake(peer.Peer); err != nil {
 		qp.Disconnect(err)
@@ -133,14 +141,14 @@ func (c *ServerConn) teardown() {
 	c.mu.Lock()
 	c.state = failed
 	c.mu.UnlockWithNoWork()
-	cause := c.closeQP()
+	cause := c.close()
 	for _, waiter := range c.account.Withdraw() {
 		call := waiter.(*serverCall)
 		call.fail(fmt.Errorf("waiting for memory (MemoryBudget): %w", call.connLost()))
 	}
 	c.account.Depart(func() { close(c.reclaimed) })
 	c.mu.Lock()
-	c.stalls.stop()
+	c.stalls.alarm.stop()
 	c.release(cause)
 	last := c.active == 0
 	c.unlockAndRun(false)

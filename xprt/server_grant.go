@@ -40,14 +40,14 @@ func (c *ServerConn) openGrant() error {
 		return fmt.Errorf("the device's receive queue has only %d slots", depth)
 	}
 	c.credits, c.receiveSize = c.maxCredits, limits.inlineSize
-	if c.borrowReceives(c.credits + backCredits + spareReceives) {
+	if c.info.Caps.Lends {
 		return nil
 	}
 	// Some clients that send no private data keep neither to their grant nor to the
 	// inline size that they are presumed to have, so those get everything at once.
 	if c.peerStated {
 		c.receiveSize = min(limits.inlineSize, max(c.inlineRecv, linuxInline))
-		if device := !c.info.Caps.Detach; device { // and not a software provider inside a wrapper
+		if c.info.Caps.PinsReceives {
 			c.credits = min(c.maxCredits, max(firstGrant, c.maxCredits/4))
 		}
 	}

@@ -144,9 +144,12 @@ func TestCallbackSaysWhatItWaitedFor(t *testing.T) {
 // exhausted is a listener that warns as one does that is out of descriptors.
 type exhausted struct{ verbs.Listener }
 
-func (l exhausted) Accept(ctx context.Context) (verbs.ConnRequest, error) {
-	verbs.Warn(ctx, errors.New("at its limit of 7 descriptors"))
-	return l.Listener.Accept(ctx)
+func (l exhausted) Info() verbs.Info {
+	warnings := make(chan error, 1)
+	warnings <- errors.New("at its limit of 7 descriptors")
+	info := l.Listener.Info()
+	info.Warnings = warnings
+	return info
 }
 
 func TestListenersWarningIsLogged(t *testing.T) {

@@ -45,7 +45,7 @@ func (s *serverCall) plan(body []byte) error {
 	req := &s.req // which reset has zeroed
 	req.Msg, req.Payloads, req.WriteChunks = s.inline, s.payloads, s.writeSizes
 	req.MaxReply, req.RemoteAddr, req.Conn = maxReply, c.info.RemoteAddr, c
-	req.Origin.Conn = serverSide{c}
+	req.LocalAddr, req.TLS, req.Origin.Conn = c.info.LocalAddr, c.info.TLS, serverSide{c}
 	return nil
 }
 
@@ -185,17 +185,12 @@ func (s *serverCall) pull(onReader bool) {
 	c.unlockAndRun(false)
 }
 
-// maxEarlyWrite is the largest Write that goes ahead of other calls' Sends. roce
-// can hand the kernel packets of one size as one message, which Writes and Sends
-// in turn would break up. A larger Write would hold those replies up.
-const maxEarlyWrite = 4 << 10
-
 // transfer pushes a Read or a Write.
 func (s *serverCall) transfer(op verbs.Opcode, kind trace.Kind, key uint32, addr uint64, buf []byte) *sendq.Request {
 	r := s.conn.sq.New(op, kind)
 	r.RemoteKey, r.RemoteAddr, r.Trace.RKey = key, addr, key
 	r.SetBuffer(buf)
-	r.Early = op == verbs.OpWrite && len(buf) <= maxEarlyWrite
+	r.Early = op == verbs.OpWrite && len(buf) <= s.conn.info.Caps.GroupedWrite
 	s.conn.sq.Push(r, s.record)
 	return r
 }

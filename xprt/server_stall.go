@@ -2,7 +2,6 @@ package xprt
 
 import (
 	"fmt"
-	"time"
 )
 
 // stallTicks is how many ticks without progress make up the IOTimeout.
@@ -13,7 +12,7 @@ const stallTicks = 4
 // and counts the ticks since a call's I/O last ended, so that no call has to read
 // the clock. It is guarded by ServerConn.mu.
 type stallTimer struct {
-	timer   *time.Timer
+	alarm   alarm
 	running bool
 	pending int // calls whose Reads or Writes are outstanding
 	ticks   int // since one of them ended
@@ -27,12 +26,7 @@ func (c *ServerConn) beginIO() {
 		return
 	}
 	t.running, t.ticks = true, 0
-	interval := c.server.limits.io / stallTicks
-	if t.timer == nil {
-		t.timer = time.AfterFunc(interval, c.checkStall)
-	} else {
-		t.timer.Reset(interval)
-	}
+	t.alarm.set(c.server.limits.io / stallTicks)
 }
 
 func (c *ServerConn) endIO() {
@@ -52,12 +46,6 @@ func (c *ServerConn) checkStall() {
 	case t.ticks > stallTicks:
 		c.fail(fmt.Errorf("the client took more than %v to serve a Read or take a Write (IOTimeout)", timeout))
 	default:
-		t.timer.Reset(timeout / stallTicks)
-	}
-}
-
-func (t *stallTimer) stop() {
-	if t.timer != nil {
-		t.timer.Stop()
+		t.alarm.set(timeout / stallTicks)
 	}
 }

@@ -87,7 +87,8 @@ func statsOf(c *observe.Counters, o *observe.Observer) Stats {
 
 // ConnInfo describes a connection.
 type ConnInfo struct {
-	// Verbs has the provider, the registration mode, and the addresses.
+	// Verbs has the provider, the registration mode, and the addresses. On TCP it has
+	// only the addresses, TLS and what the system counts, and its Provider is nil.
 	Verbs verbs.Info
 
 	// InlineSend and InlineRecv are the agreed inline thresholds.

@@ -212,7 +212,7 @@ func TestTCPSlowCallOutlivesTheReplacementOfItsConnection(t *testing.T) {
 		synctest.Wait()
 
 		// The server is not reading, so this one is cancelled in the middle of its write.
-		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 		defer cancel()
 		if _, err := c.RoundTrip(ctx, tcpCallOf(c.NextXID(), tcpQuick)); !errors.Is(err, context.DeadlineExceeded) || !errors.Is(err, xprt.ErrMayHaveRun) {
 			t.Error(err)
@@ -220,7 +220,8 @@ func TestTCPSlowCallOutlivesTheReplacementOfItsConnection(t *testing.T) {
 		if err := tcpTry(c, tcpQuick, time.Second); err != nil {
 			t.Error(err)
 		}
-		if err := <-slow; err != nil || c.Stats().Resends != 0 || c.Stats().Connections != 1 {
+		err := <-slow
+		if synctest.Wait(); err != nil || c.Stats().Resends != 0 || c.Stats().Connections != 1 {
 			t.Errorf("%v, with %+v", err, c.Stats())
 		}
 	})
@@ -372,7 +373,7 @@ func TestTCPLimitsAndClose(t *testing.T) {
 			t.Errorf("a call with no credit: %v", err)
 		}
 		c.Close()
-		sent := 0
+		sent := 0 // The cancelled call has kept the fourth credit.
 		for range 5 {
 			err := <-ended
 			if !errors.Is(err, net.ErrClosed) {
@@ -382,7 +383,7 @@ func TestTCPLimitsAndClose(t *testing.T) {
 				sent++
 			}
 		}
-		if err := try(7, time.Hour); sent != 4 || !errors.Is(err, net.ErrClosed) {
+		if err := try(7, time.Hour); sent != 3 || !errors.Is(err, net.ErrClosed) {
 			t.Errorf("%d calls were sent; and after Close: %v", sent, err)
 		}
 	})

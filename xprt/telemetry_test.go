@@ -248,7 +248,7 @@ func TestLosslessHoldsBackCallsOverTCP(t *testing.T) {
 		time.AfterFunc(time.Second, func() { close(letGo) })
 		err = tcpTry(c, tcpQuick, time.Minute)
 		c.Close()
-		if err != nil || hooked != made {
+		if err != nil || hooked != made+1 {
 			t.Errorf("once the hook moves: %v, and it has had %d calls", err, hooked)
 		}
 	})

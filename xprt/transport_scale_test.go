@@ -34,7 +34,7 @@ func testPageIsInline(e *env) {
 	}
 }
 
-// Only pure-Go RoCE turns to chunks, and not if the user has chosen the inline size.
+// Only pure-Go RoCE turns to chunks, whether the inline size is the default or is set to that.
 func testPagesUnderLoad(e *env) {
 	release := make(chan struct{})
 	addr := e.serve(&xprt.Server{Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
@@ -55,7 +55,7 @@ func testPagesUnderLoad(e *env) {
 			e.call(c, procedure, 3000)
 		}
 		want := uint64(0)
-		if size == 0 && e.network.name == "roce" {
+		if e.network.name == "roce" {
 			want = 2 // ECHO and one of SOURCE and SINK have each kind.
 		}
 		if s := c.Stats(); s.ReadChunks != want || s.WriteChunks != want || s.ReplyChunks+s.LongCalls != 0 {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 )
 
 const (
@@ -159,13 +160,27 @@ type Reader struct {
 
 // NewReader returns a Reader of records of up to limit bytes. It reads ahead.
 func NewReader(r io.Reader, limit int) *Reader {
-	return &Reader{in: bufio.NewReaderSize(r, 16<<10), a: Assembler{Limit: limit}}
+	return &Reader{in: bufio.NewReaderSize(r, 64<<10), a: Assembler{Limit: limit}}
 }
 
 // OnLong has f called once for each record of more than 16 KiB, before more than
 // that is buffered. f gets the most memory that the record can take, which for one
 // in several fragments is that of the limit. It may block. If it fails, so does Next.
 func (r *Reader) OnLong(f func(capacity int) error) { r.a.onLong = f }
+
+// RefusedXID returns the first word of the record at which Next has failed with
+// [ErrTooLarge], if the stream has it.
+func (r *Reader) RefusedXID() (xid uint32, ok bool) {
+	var head []byte
+	if r.a.buf != nil {
+		head = r.a.buf.B[:min(4, len(r.a.buf.B))]
+	}
+	rest, err := r.in.Peek(4 - len(head))
+	if err != nil {
+		return 0, false
+	}
+	return binary.BigEndian.Uint32(slices.Concat(head, rest)), true
+}
 
 // Inside reports whether a record has begun and not yet ended.
 func (r *Reader) Inside() bool { return r.a.buf != nil || r.a.marked > 0 }

@@ -7,12 +7,12 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/record"
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
 // callOverhead is what the budget counts for a call besides its record: about an
@@ -21,8 +21,7 @@ const callOverhead = 8 << 10
 
 // An incoming is a call that a link serves. Its message is the reply.
 type incoming struct {
-	message
-	run func() // serve, made once so that starting a goroutine allocates nothing
+	tcp.Message
 
 	// These are behind resp, until the handler outgrows them.
 	msg      [512]byte
@@ -52,7 +51,7 @@ func newIncoming() *incoming {
 	c, ok := incomings.Get().(*incoming)
 	if !ok {
 		c = new(incoming)
-		c.run, c.sent = c.serve, c.end
+		c.Sent = c.end
 	}
 	return c
 }
@@ -88,13 +87,30 @@ func (k *link) receiveCall(c *incoming, rec *record.Buffer) {
 
 	inline, ok := contain.Inline(k.inline, rec.B, func(err error) {
 		k.log.warn("Inline panicked", k.remote, err)
-		go c.run()
+		k.start(c)
 	})
-	if inline {
-		c.serve()
+	if inline && (k.observer == nil || !k.observer.Backlogged()) {
+		c.serve(false)
 	} else if ok {
-		go c.run()
+		k.start(c)
 	}
+}
+
+// start serves a call on another goroutine.
+func (k *link) start(c *incoming) {
+	if k.workers == nil {
+		go c.Work()
+	} else {
+		k.workers.Run(c)
+	}
+}
+
+// Work implements workers.Task.
+func (c *incoming) Work() {
+	if k := c.link; k.observer != nil {
+		k.observer.WaitBacklog(k.ctx)
+	}
+	c.serve(true)
 }
 
 // signalRepeats makes the link raise s when the call with that XID is repeated.
@@ -112,19 +128,20 @@ func (k *link) observeWith(o *observe.Observer, conn net.Conn) {
 	k.handlerCtx = k.observed.HandlerContext(k.ctx)
 }
 
-// serve runs the handler, and queues its reply.
-func (c *incoming) serve() {
+// serve runs the handler, and sends its reply. A worker sets mayYield: if other calls are
+// running, it may wait a moment for their replies, so that all leave in one system call.
+func (c *incoming) serve(mayYield bool) {
 	k, call := c.link, c.rec.B
 	xid := xidOf(call)
-	c.req = xprt.Request{Msg: call[:len(call):len(call)], MaxReply: k.maxMessage, RemoteAddr: k.remote, Origin: xprt.Origin{Conn: k}}
+	c.req = xprt.Request{Msg: call[:len(call):len(call)], MaxReply: k.maxMessage, LocalAddr: k.local, RemoteAddr: k.remote, Origin: xprt.Origin{Conn: k}}
 	c.resp = xprt.Response{Msg: c.msg[:0], Payloads: c.payloads[:0], Memory: c}
 	ctx := k.ctx
 	if k.observer != nil {
-		k.observer.WaitBacklog(ctx)
 		c.observed = k.observed.Serve(xid, call, len(call), 0, nil)
 		ctx = c.observed.Context(k.handlerCtx)
 	}
-	contain.Run(func() { k.handler.ServeRPC(ctx, &c.req, &c.resp) }, func(err error) { c.reply(xid, err) })
+	serve.Run(xid, func() { k.handler.ServeRPC(ctx, &c.req, &c.resp) }, &c.resp.Msg, &c.resp.Payloads, min(k.maxMessage, record.MaxFragment),
+		func(size int64, err error) { c.reply(xid, int(size), err, mayYield) })
 }
 
 // Get implements xprt.ReplyMemory. The call's first large buffer waits for its turn
@@ -137,7 +154,9 @@ func (c *incoming) Get(size int) ([]byte, error) {
 		return nil, fmt.Errorf("stream: %w: %d more bytes of reply, and MaxMessage is %d", xprt.ErrTooLarge, size, k.maxMessage)
 	case c.replyMemory.Active():
 		c.replyMemory.Resize(total)
-	case total > callOverhead:
+	case total <= callOverhead:
+	case !k.replyMemory.TryReserve(&c.replyMemory, total):
+		k.out.Release() // in case this is the reader, and earlier replies hold the memory
 		if err := claim(k.ctx, k.replyMemory, &c.replyMemory, total); err != nil {
 			return nil, err
 		}
@@ -147,35 +166,27 @@ func (c *incoming) Get(size int) ([]byte, error) {
 	return b.B, nil
 }
 
-// reply queues the handler's reply, or SYSTEM_ERR if the handler failed.
-func (c *incoming) reply(xid uint32, err error) {
-	k := c.link
-	var size int64
-	if err == nil {
-		size, err = rpcmsg.CheckReply(xid, c.resp.Msg, c.resp.Payloads)
-	}
-	if limit := min(k.maxMessage, record.MaxFragment); err == nil && size > int64(limit) {
-		err = fmt.Errorf("a reply of %d bytes is over MaxMessage, %d", size, limit)
-	}
+// reply sends the reply, whose whole length is size. err says why it is SYSTEM_ERR.
+func (c *incoming) reply(xid uint32, size int, err error, mayYield bool) {
+	k, resp := c.link, &c.resp
 	if err != nil {
 		k.log.warn("handler failed", k.remote, err)
-		c.resp.Msg, c.resp.Payloads = rpcmsg.AppendAccepted(nil, xid, rpcmsg.SystemErr), nil
 	}
-	sent := c.set(c.resp.Msg, c.resp.Payloads)
-	k.server.countReply(sent, err)
-	c.observed.Replied(c.resp.Msg, sent)
+	k.server.countReply(size, err)
+	c.observed.Replied(resp.Msg, size)
 	c.observed.End(err)
 
 	k.mu.Lock()
 	delete(k.serving, xid) // before the client can have the reply, and use the XID again
-	closed := k.closed
-	if !closed {
-		k.enqueue(&c.message)
+	lent := false
+	if !tcp.TryCopy(&k.out, resp.Msg, resp.Payloads, size) {
+		tcp.Set(&c.Message, resp.Msg, resp.Payloads)
+		lent = k.out.Lend(&c.Message)
 	}
-	k.mu.Unlock()
-	if closed {
-		c.end()
+	if !lent {
+		defer c.end() // even if the flush runs a Done that ends the goroutine
 	}
+	k.unlockAndFlush(mayYield && len(k.serving) > 0)
 }
 
 // end frees a call whose reply has left, or never will.
@@ -183,12 +194,8 @@ func (c *incoming) end() {
 	k := c.link
 	defer k.callEnded() // even if Done ends the goroutine
 	defer c.free()
-	if c.resp.Done != nil {
-		contain.Run(c.resp.Done, func(err error) {
-			if err != nil {
-				k.log.warn("Response.Done failed", k.remote, err)
-			}
-		})
+	if err := serve.Finish(c.resp.Done); err != nil {
+		k.log.warn("Response.Done failed", k.remote, err)
 	}
 }
 
@@ -201,7 +208,6 @@ func (c *incoming) free() {
 	clear(c.held)
 	c.held = c.held[:0]
 	c.replyMemory.Release()
-	clear(c.parts)
 	clear(c.payloads[:])
 	c.incomingState = incomingState{}
 	if !race.Enabled { // or a handler that kept its request would see another call's
@@ -214,7 +220,7 @@ func (k *link) callEnded() {
 	k.mu.Lock()
 	k.ended++
 	if len(k.queued) > 0 {
-		go k.queued[0].run()
+		k.start(k.queued[0])
 		k.queued[0], k.queued = nil, k.queued[1:]
 	} else {
 		k.running--

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -21,13 +20,6 @@ type addrs struct{ local, remote netip.AddrPort }
 func (a addrs) LocalAddr() net.Addr  { return net.TCPAddrFromAddrPort(a.local) }
 func (a addrs) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(a.remote) }
 
-// addrPort is zero for an address that is not TCP's.
-func addrPort(a net.Addr) netip.AddrPort {
-	tcp, _ := a.(*net.TCPAddr)
-	ap := tcp.AddrPort()
-	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
-}
-
 // A lane is a link's other end as a [net.Conn], with no buffer or goroutine in
 // between: Read copies out of a call's own buffers, and Write into the reply's.
 type lane struct {
@@ -36,7 +28,6 @@ type lane struct {
 
 	// These are guarded by the link's lock.
 	closed          bool // Close has been called; the link also ends when the client goes
-	part            int  // the next part to read of the outbox's first message
 	readBy, writeBy time.Time
 	alarm           *time.Timer // wakes Read at readBy
 
@@ -50,46 +41,34 @@ func expired(deadline time.Time) bool { return !deadline.IsZero() && time.Until(
 // Read returns [io.EOF] itself once the client has gone, because that is the
 // only error after which some servers close a connection.
 func (l *lane) Read(p []byte) (n int, err error) {
-	k := l.link
-	k.mu.Lock()
-	for len(k.outbox) == 0 && !k.closed && !expired(l.readBy) && len(p) > 0 {
-		k.sendable.Wait()
-	}
-	switch {
-	case l.closed:
-		err = errClosed
-	case k.closed:
-		err = io.EOF
-	case expired(l.readBy):
-		err = os.ErrDeadlineExceeded
-	}
-	if err != nil || len(p) == 0 {
-		k.mu.Unlock()
-		return 0, err
-	}
-
-	m := k.outbox[0]
-	m.started = true
-	for n < len(p) && l.part < len(m.parts) {
-		copied := copy(p[n:], m.parts[l.part])
-		n += copied
-		m.parts[l.part] = m.parts[l.part][copied:]
-		if len(m.parts[l.part]) == 0 {
-			l.part++
+	for n == 0 && err == nil { // A second reader may take the bytes first.
+		if err = l.awaitBytes(len(p)); len(p) == 0 {
+			break
+		}
+		if err == nil {
+			n = l.link.out.Read(p)
 		}
 	}
-	whole := l.part == len(m.parts)
-	if whole {
-		k.outbox, l.part = slices.Delete(k.outbox, 0, 1), 0
+	return n, err
+}
+
+func (l *lane) awaitBytes(room int) error {
+	k := l.link
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for {
+		switch {
+		case l.closed:
+			return errClosed
+		case k.closed:
+			return io.EOF
+		case expired(l.readBy):
+			return os.ErrDeadlineExceeded
+		case room == 0 || !k.out.Empty():
+			return nil
+		}
+		k.readable.Wait()
 	}
-	if len(k.outbox) > 0 {
-		k.sendable.Signal() // for a second reader
-	}
-	k.mu.Unlock()
-	if whole {
-		m.sent()
-	}
-	return n, nil
 }
 
 func (l *lane) Write(p []byte) (n int, err error) {
@@ -159,7 +138,7 @@ func (l *lane) wake() {
 	if !l.readBy.IsZero() && !expired(l.readBy) { // the wall clock was set back
 		l.alarm.Reset(time.Until(l.readBy))
 	}
-	l.link.sendable.Broadcast()
+	l.link.readable.Broadcast()
 }
 
 func (l *lane) SetWriteDeadline(t time.Time) error {

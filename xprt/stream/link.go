@@ -8,17 +8,17 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"runtime"
 	"sync"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/workers"
 )
 
 const (
@@ -36,17 +36,18 @@ type link struct {
 	unbind func() bool // keeps the end of the parent's context from ending the link
 	inline contain.Inliner
 
+	out tcp.Outbox
+
 	drained chan struct{} // is closed when the link is draining and has written its last reply
 
 	callMemory, replyMemory *budget.Account
 	reclaimed               chan struct{} // see serve.Conn
 
 	mu       sync.Mutex
-	sendable sync.Cond // is signalled when outbox gains a message
+	readable sync.Cond // on a lane, is signalled when out gains a record
 	idle     sync.Cond // is signalled when running falls to 0
 	closed   bool
 	draining bool // no new call is taken, and the link closes after the last
-	outbox   []*message
 
 	// The calls that the link makes.
 	awaited map[uint32]*outgoing
@@ -65,16 +66,20 @@ type link struct {
 }
 
 type linkConfig struct {
-	handler    xprt.Handler
-	remote     netip.AddrPort
-	maxCalls   int
-	maxMessage int
-	log        *logger
+	handler       xprt.Handler
+	local, remote netip.AddrPort
+	maxCalls      int
+	maxMessage    int
+	log           *logger
 
 	// These are set for a link of a Server. Any other gets a memory of its own.
 	server    *counters
+	workers   *workers.Pool
 	memory    memory
 	ioTimeout time.Duration
+
+	// isLane says that the other end reads the records out of the link's outbox.
+	isLane bool
 
 	// serial says that the other end takes one call at a time. A reply with any
 	// other XID then shows that the two ends are out of step.
@@ -85,7 +90,7 @@ type linkConfig struct {
 func newLink(parent context.Context, cfg linkConfig) *link {
 	k := &link{linkConfig: cfg, awaited: make(map[uint32]*outgoing), serving: make(map[uint32]*serve.Repeats)}
 	k.drained = make(chan struct{})
-	k.sendable.L, k.idle.L = &k.mu, &k.mu
+	k.readable.L, k.idle.L = &k.mu, &k.mu
 	k.inline, _ = cfg.handler.(contain.Inliner)
 	if k.server == nil {
 		k.memory = newMemory(privateBudget)
@@ -120,13 +125,11 @@ func (k *link) fail(cause error) {
 	}
 	k.cancel(cause)
 	k.unbind()
-	unsent, awaited, queued := k.outbox, k.awaited, k.queued
-	k.closed, k.outbox, k.awaited, k.queued = true, nil, nil, nil
-	k.sendable.Broadcast()
+	awaited, queued := k.awaited, k.queued
+	k.closed, k.awaited, k.queued = true, nil, nil
+	k.out.Close()
+	k.readable.Broadcast()
 	k.mu.Unlock()
-	if len(unsent) > 0 {
-		go markSent(unsent)
-	}
 	for _, c := range awaited {
 		c.step()
 	}
@@ -138,48 +141,15 @@ func (k *link) fail(cause error) {
 	k.replyMemory.Depart(reclaim)
 }
 
-// A message is a record on its way out.
-type message struct {
-	mark    [record.MarkLen]byte
-	parts   [][]byte // none is empty
-	started bool     // the stream has it, or some of it; guarded by the link's lock
-
-	// sent is called once, with no lock held, when the parts are no longer in use.
-	sent func()
-}
-
-// set makes the record of msg with its payloads put back, and returns its length.
-// The caller must have checked the payloads, and that the length fits one fragment.
-func (m *message) set(msg []byte, payloads []xprt.Payload) (size int) {
-	m.parts, m.started = append(m.parts[:0], m.mark[:]), false
-	rpcmsg.Pieces(msg, payloads, func(part []byte) {
-		if len(part) > 0 {
-			m.parts, size = append(m.parts, part), size+len(part)
-		}
-	})
-	m.mark = record.Mark(size)
-	return size
-}
-
-// markSent calls sent for each message, even if that runs a Response.Done which
-// ends the goroutine.
-func markSent(messages []*message) {
-	defer func() {
-		if len(messages) > 0 {
-			go markSent(messages)
-		}
-	}()
-	for len(messages) > 0 {
-		m := messages[0]
-		messages = messages[1:]
-		m.sent()
+// unlockAndFlush drops the lock, and sees to it that what has been put in the outbox
+// leaves. more is as for [tcp.Outbox.Flush].
+func (k *link) unlockAndFlush(more bool) {
+	k.mu.Unlock()
+	if k.isLane {
+		k.readable.Broadcast()
+	} else {
+		k.out.Flush(more)
 	}
-}
-
-// enqueue needs the lock, and a link that is not closed.
-func (k *link) enqueue(m *message) {
-	k.outbox = append(k.outbox, m)
-	k.sendable.Signal()
 }
 
 func xidOf(msg []byte) uint32 { return binary.BigEndian.Uint32(msg) }
@@ -196,89 +166,82 @@ func (k *link) broken(err error) {
 
 // run carries the link on conn until either ends, and closes both.
 func (k *link) run(conn net.Conn) {
-	var helpers sync.WaitGroup
-	keepRunning(&helpers, func() { k.pump(conn) })
-	keepRunning(&helpers, newReader(k, conn).run)
+	socket := tcp.NewSocket(conn)
+	k.out.Start(&writer{link: k, conn: conn, socket: socket}, k.fail)
+	var reading sync.WaitGroup
+	reading.Go(newReader(k, conn, socket).run)
 	select {
 	case <-k.ctx.Done():
 	case <-k.drained:
-		// The last replies may still be in the socket. Were it closed, the client's
-		// next call would draw a reset, and the system would throw them away.
-		ctx, cancel := context.WithTimeout(k.ctx, k.ioTimeout)
-		if tcp, ok := unwrap(conn).(*net.TCPConn); ok {
-			awaitDelivery(ctx, tcp)
-		}
-		cancel()
+		k.awaitDelivery(conn)
 		k.fail(xprt.ErrServerClosed)
 	}
 	_ = conn.Close() // every call that was still to be written is told that it failed
-	helpers.Wait()
+	reading.Wait()
 }
 
-// keepRunning runs f on a goroutine, and again on another whenever the
-// application's code in it calls [runtime.Goexit].
-func keepRunning(wg *sync.WaitGroup, f func()) {
-	wg.Go(func() {
-		returned := false
-		defer func() {
-			if !returned {
-				keepRunning(wg, f)
-			}
-		}()
-		f()
-		returned = true
-	})
-}
-
-// pump writes the outbox to conn until the link ends, all that has gathered at a time.
-func (k *link) pump(conn net.Conn) {
-	var batch []*message
-	var parts, unwritten net.Buffers
-	for {
-		k.mu.Lock()
-		for len(k.outbox) == 0 && !k.closed {
-			k.sendable.Wait()
-		}
-		// The first call of a burst wakes this goroutine ahead of those that bring the
-		// rest. Letting them run first saves a system call for each, here and at the
-		// other end. A call that is alone on its link is not delayed.
-		if len(k.outbox) < len(k.awaited)+k.running {
-			k.mu.Unlock()
-			runtime.Gosched()
-			k.mu.Lock()
-		}
-		batch, k.outbox = k.outbox, batch[:0]
-		for _, m := range batch {
-			m.started, parts = true, append(parts, m.parts...)
-		}
-		k.mu.Unlock()
-		if len(batch) == 0 {
-			return
-		}
-
-		unwritten = parts
-		if err := k.write(conn, &unwritten); err != nil {
-			k.fail(err)
-		}
-		markSent(batch)
-		clear(batch)
-		parts = parts[:0]
+// awaitDelivery waits until the client has the last replies. Were the socket closed with
+// them in it, the client's next call would draw a reset, and the system would throw them away.
+func (k *link) awaitDelivery(conn net.Conn) {
+	select {
+	case <-k.out.Idle():
+	case <-k.ctx.Done():
+	}
+	ctx, cancel := context.WithTimeout(k.ctx, k.ioTimeout)
+	defer cancel()
+	if tcp, ok := unwrap(conn).(*net.TCPConn); ok {
+		awaitDelivery(ctx, tcp)
 	}
 }
 
-func (k *link) write(conn net.Conn, parts *net.Buffers) error {
+// A writer writes a link's records, and gives up on a client that does not take them.
+type writer struct {
+	link   *link
+	conn   net.Conn
+	socket *tcp.Socket
+
+	// The client is judged each time that writes have waited for IOTimeout in all.
+	waited time.Duration
+	bytes  int
+}
+
+func (w *writer) TryWrite(pieces [][]byte) (int, error) {
+	n, err := w.socket.TryWrite(pieces)
+	w.count(n)
+	return n, err
+}
+
+func (w *writer) count(n int) {
+	if w.bytes += n; w.bytes >= minProgress {
+		w.waited, w.bytes = 0, 0
+	}
+}
+
+func (w *writer) Write(p []byte) (written int, err error) {
+	k := w.link
+	if k.ioTimeout == 0 {
+		return w.socket.Write(p)
+	}
+	// If conn is closed, the write says so.
+	defer func() { _ = w.conn.SetWriteDeadline(time.Time{}) }()
 	for {
-		if k.ioTimeout > 0 {
-			_ = conn.SetWriteDeadline(time.Now().Add(k.ioTimeout)) // if conn is closed, the write says so
+		began := time.Now()
+		_ = w.conn.SetWriteDeadline(began.Add(k.ioTimeout))
+		n, err := w.socket.Write(p[written:])
+		written += n
+		w.waited += time.Since(began)
+		w.count(n)
+		expired := errors.Is(err, os.ErrDeadlineExceeded)
+		if w.waited >= k.ioTimeout || expired {
+			if expired && n == 0 || w.bytes > 0 && k.memory.starving() {
+				err = fmt.Errorf("the client took %d bytes of its replies in %v (%w): %w", w.bytes, k.ioTimeout, errIOTimeout, os.ErrDeadlineExceeded)
+				k.log.warn("stalled connection", k.remote, err)
+				return written, err
+			}
+			w.waited, w.bytes = 0, 0
 		}
-		n, err := parts.WriteTo(conn)
-		switch {
-		case !errors.Is(err, os.ErrDeadlineExceeded):
-			return err
-		case n == 0 || n < minProgress && k.memory.starving():
-			err = fmt.Errorf("the client took %d bytes of its replies in %v (%w): %w", n, k.ioTimeout, errIOTimeout, err)
-			k.log.warn("stalled connection", k.remote, err)
-			return err
+		if !expired {
+			return written, err
 		}
 	}
 }

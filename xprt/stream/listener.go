@@ -123,7 +123,7 @@ func (l *Listener) openShared(s *session[*link]) (*link, error) {
 // openLane waits until Accept has taken a new lane of the session.
 func openLane[T onward](ctx context.Context, l *Listener, s *session[T]) (*link, error) {
 	k := newLink(s.ctx, linkConfig{
-		handler: s, remote: s.remote, log: l.log, serial: !l.cfg.Concurrent,
+		handler: s, remote: s.remote, log: l.log, isLane: true, serial: !l.cfg.Concurrent,
 		maxCalls: defaultMaxCalls, maxMessage: cmp.Or(l.cfg.Server.MaxMessage, defaultMaxMessage),
 	})
 	ln := &lane{addrs: addrs{l.addr, s.remote}, link: k, reader: reader{link: k}}

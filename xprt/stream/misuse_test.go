@@ -67,37 +67,31 @@ func TestCloseFromTheApplicationsCode(t *testing.T) {
 	})
 }
 
-func TestGoexitCostsOnlyItsCall(t *testing.T) {
+// As in net/http, code that ends its goroutine may cost its connection, but no more.
+func TestGoexitCostsOnlyItsConnection(t *testing.T) {
 	inEachPlace(t, func(t *testing.T, inline bool, place string) {
-		const calls = 10
-		var exits, done atomic.Int32
+		var exits, handled, done atomic.Int32
 		s := hookedServer(inline, func(at string) {
-			if at == "Done" {
+			switch at {
+			case "handler":
+				handled.Add(1)
+			case "Done":
 				done.Add(1)
 			}
-			if at == place && exits.Add(1)%2 == 1 {
+			if at == place && exits.Add(1) == 1 {
 				runtime.Goexit()
 			}
 		})
 		l := servePipes(t, s)
-		if place == "Accept" {
-			l.dial().expectEnd(t)
-		}
 		w := l.dial()
-		for xid := range uint32(calls) { // the replies gather, and leave in one batch
-			w.put(t, null(xid))
+		if place != "Accept" {
+			w.put(t, null(1))
 		}
-		synctest.Wait()
-		failed := 0
-		for range calls {
-			reply := must(w.next())
-			if bytes.Equal(reply, refusal(xidOf(reply), rpcmsg.SystemErr)) {
-				failed++
-			}
-		}
+		_, _ = w.next() // a reply, or the end
+		l.dial().exchange(t, null(2), success(2))
 		wantIdle(t, s)
-		if want := map[string]int{"handler": calls / 2}[place]; failed != want || done.Load() != calls {
-			t.Errorf("%d calls failed, want %d; Done ran %d times", failed, want, done.Load())
+		if exits.Load() < 2 || done.Load() != handled.Load() {
+			t.Errorf("the handler ran %d times, and Done %d", handled.Load(), done.Load())
 		}
 		if err := s.Shutdown(t.Context()); err != nil {
 			t.Error(err)
@@ -160,7 +154,7 @@ func TestStuckLoggerStopsNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		h := stuckLog{closed: make(chan struct{})}
 		defer close(h.closed)
-		w := servePipes(t, &stream.Server{Logger: slog.New(h), Handler: xprt.HandlerFunc(func(context.Context, *xprt.Request, *xprt.Response) {})}).dial()
+		w := servePipes(t, &stream.Server{Telemetry: xprt.Telemetry{Logger: slog.New(h)}, Handler: xprt.HandlerFunc(func(context.Context, *xprt.Request, *xprt.Response) {})}).dial()
 		within(t, 102*time.Second, func() {
 			for xid := range uint32(100) {
 				w.exchange(t, null(xid), refusal(xid, rpcmsg.SystemErr))

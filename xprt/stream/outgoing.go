@@ -4,31 +4,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
-// abandonGrace is how long a cancelled call waits for the stream to take the
-// rest of it. The link then ends, since only that gives the buffers back.
-const abandonGrace = 2 * time.Second
-
-var (
-	errUnsent  = errors.New("the call was not sent")
-	errStalled = errors.New("the other end stopped reading inside a call that was then cancelled")
-)
+var errUnsent = errors.New("the call was not sent")
 
 // An outgoing is a call that a link makes.
 type outgoing struct {
-	message
-	steps atomic.Int32 // how many are left of being written and being answered; done follows the last
-	done  chan struct{}
-	reply *record.Buffer
-	next  *outgoing // among the spares
+	tcp.Message
+	msg      []byte
+	payloads []xprt.Payload
+	steps    atomic.Int32 // how many are left of being written and being answered; done follows the last
+	done     chan struct{}
+	reply    *record.Buffer
+	repeated bool      // the other end has had all of it once
+	next     *outgoing // among the spares
 }
 
 // newOutgoing takes from the link's own spares. A shared pool would carry
@@ -41,12 +36,12 @@ func (k *link) newOutgoing() *outgoing {
 		return c
 	}
 	c := &outgoing{done: make(chan struct{}, 1)}
-	c.sent = c.step
+	c.Sent = c.step
 	return c
 }
 
 func (k *link) freeOutgoing(c *outgoing) {
-	clear(c.parts)
+	c.msg, c.payloads, c.repeated = nil, nil, false
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	c.reply, c.next, k.spare = nil, k.spare, c
@@ -71,7 +66,8 @@ func (k *link) call(ctx context.Context, msg []byte, payloads []xprt.Payload) (*
 	}
 	c := k.newOutgoing()
 	defer k.freeOutgoing(c)
-	c.set(msg, payloads)
+	c.msg, c.payloads = msg, payloads
+	tcp.Set(&c.Message, msg, payloads)
 	xid := xidOf(msg)
 	if err := k.submit(xid, c); err != nil {
 		return nil, err
@@ -90,25 +86,26 @@ func (k *link) call(ctx context.Context, msg []byte, payloads []xprt.Payload) (*
 	switch {
 	case c.reply != nil:
 		return c.reply, nil
-	case !c.started:
+	case !c.Started() && !c.repeated:
 		return nil, fmt.Errorf("%w: %w", errUnsent, cause)
 	}
 	return nil, cause
 }
 
-func (k *link) submit(xid uint32, c *outgoing) error {
+func (k *link) submit(xid uint32, c *outgoing) (err error) {
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	switch {
 	case k.closed:
-		return fmt.Errorf("%w: %w", errUnsent, context.Cause(k.ctx))
+		err = fmt.Errorf("%w: %w", errUnsent, context.Cause(k.ctx))
 	case k.awaited[xid] != nil:
-		return fmt.Errorf("%w: %#x", xprt.ErrXIDInUse, xid)
+		err = fmt.Errorf("%w: %#x", xprt.ErrXIDInUse, xid)
+	default:
+		c.steps.Store(2)
+		k.awaited[xid] = c
+		k.out.Lend(&c.Message)
 	}
-	c.steps.Store(2)
-	k.awaited[xid] = c
-	k.enqueue(&c.message)
-	return nil
+	k.unlockAndFlush(len(k.awaited) > 1)
+	return err
 }
 
 // abandon gives up on a call, and waits until the link has let go of it.
@@ -118,13 +115,8 @@ func (k *link) abandon(xid uint32, c *outgoing) {
 		delete(k.awaited, xid)
 		c.step()
 	}
-	if i := slices.Index(k.outbox, &c.message); i >= 0 && !c.started {
-		k.outbox = slices.Delete(k.outbox, i, i+1)
-		c.step()
-	}
+	k.out.Recall(&c.Message)
 	k.mu.Unlock()
-	timer := time.AfterFunc(abandonGrace, func() { k.fail(errStalled) })
-	defer timer.Stop()
 	<-c.done
 }
 

@@ -11,6 +11,8 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
 const (
@@ -30,6 +32,7 @@ const (
 type reader struct {
 	link    *link
 	conn    net.Conn // nil for a lane, whose writer calls take
+	in      tcp.Reader
 	records *record.Reader
 
 	// next is for the record that is arriving, in case that is a call. It has the
@@ -41,8 +44,8 @@ type reader struct {
 	bytes int
 }
 
-func newReader(k *link, conn net.Conn) *reader {
-	r := &reader{link: k, conn: conn}
+func newReader(k *link, conn net.Conn, socket *tcp.Socket) *reader {
+	r := &reader{link: k, conn: conn, in: tcp.Reader{Source: socket, Outbox: &k.out}}
 	r.records = record.NewReader(r, k.maxMessage)
 	if k.server != nil {
 		r.records.OnLong(r.reserve)
@@ -52,6 +55,7 @@ func newReader(k *link, conn net.Conn) *reader {
 
 // run reads until the link ends.
 func (r *reader) run() {
+	defer r.link.fail(contain.ErrGoexit) // if an inline handler ends this goroutine
 	for {
 		rec, err := r.records.Next()
 		r.since = time.Time{}
@@ -115,7 +119,7 @@ func (r *reader) Read(p []byte) (int, error) {
 			r.timed = false
 			_ = r.conn.SetReadDeadline(time.Time{}) // if conn is closed, the read says so
 		}
-		return r.conn.Read(p)
+		return r.in.Read(p)
 	}
 
 	now := time.Now()
@@ -128,7 +132,7 @@ func (r *reader) Read(p []byte) (int, error) {
 	}
 	r.timed = true
 	_ = r.conn.SetReadDeadline(now.Add(k.ioTimeout))
-	n, err := r.conn.Read(p)
+	n, err := r.in.Read(p)
 	r.bytes += n
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		err = fmt.Errorf("the client was silent inside a record for %v (%w)", k.ioTimeout, errIOTimeout)
@@ -150,6 +154,7 @@ func (r *reader) reserve(capacity int) error {
 	if k.callMemory.Reserve(c, size, granted) {
 		return nil
 	}
+	k.out.Release()
 	ticker := time.NewTicker(watchEvery)
 	defer ticker.Stop()
 	r.since = time.Time{} // the wait is not the client's fault

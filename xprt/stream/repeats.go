@@ -7,6 +7,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
 const (
@@ -110,8 +111,11 @@ func (g *ToRDMA) sendRepeat(ctx context.Context, y *exchange, s *session[*uplink
 // It does nothing if the last copy has yet to be written.
 func (k *link) resend(xid uint32) {
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	if c := k.awaited[xid]; c != nil && c.steps.CompareAndSwap(1, 2) {
-		k.enqueue(&c.message)
+		c.repeated = true
+		tcp.Set(&c.Message, c.msg, c.payloads)
+		k.out.Lend(&c.Message)
 	}
+	k.mu.Unlock()
+	go k.out.Flush(false) // Its caller holds a lock, and a Flush may end other calls.
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"sync"
 	"syscall"
@@ -15,6 +14,8 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/lifecycle"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/workers"
 )
 
 // acceptRetry is the pause after a failure to accept that may pass.
@@ -62,12 +63,8 @@ type Server struct {
 	// The default is 30 s.
 	IOTimeout time.Duration
 
-	// Logger gets the reasons for failures, at a limited rate. The default is
-	// to log nothing.
-	Logger *slog.Logger
-
 	// Telemetry gets the calls' spans and metrics, as that of an [xprt.Server]
-	// does. If only one of Logger and Telemetry.Logger is set, it serves as both.
+	// does, and its Logger the reasons for failures.
 	Telemetry xprt.Telemetry
 
 	once     sync.Once
@@ -75,6 +72,7 @@ type Server struct {
 	config   linkConfig // what all the links have in common
 	memory   memory
 	counters counters
+	workers  workers.Pool
 	observer *observe.Observer
 	life     *lifecycle.Server[*link]
 }
@@ -91,7 +89,6 @@ func (s *Server) init() {
 		s.invalid = fmt.Errorf("stream: MemoryBudget is %d; it must be at least %d, which is 4 times MaxMessage, or 0 for the default", s.MemoryBudget, 4*longest)
 	}
 	telemetry := observe.Settings(s.Telemetry)
-	telemetry.Logger = cmp.Or(telemetry.Logger, s.Logger)
 	if err := telemetry.Check(); err != nil {
 		s.invalid, telemetry = fmt.Errorf("stream: %w", err), observe.Settings{}
 	}
@@ -100,8 +97,8 @@ func (s *Server) init() {
 	s.memory = newMemory(cmp.Or(s.MemoryBudget, max(256<<20, 8*longest)) / 2)
 	s.life = lifecycle.New[*link](cmp.Or(s.MaxConns, 1024), xprt.ErrServerClosed)
 	s.config = linkConfig{
-		handler: s.Handler, maxCalls: cmp.Or(s.MaxCalls, defaultMaxCalls), maxMessage: maxMessage, log: newLogger(cmp.Or(s.Logger, telemetry.Logger)),
-		server: &s.counters, memory: s.memory, ioTimeout: cmp.Or(s.IOTimeout, 30*time.Second),
+		handler: s.Handler, maxCalls: cmp.Or(s.MaxCalls, defaultMaxCalls), maxMessage: maxMessage, log: &logger{s.observer.Log},
+		server: &s.counters, workers: &s.workers, memory: s.memory, ioTimeout: cmp.Or(s.IOTimeout, 30*time.Second),
 	}
 }
 
@@ -137,21 +134,21 @@ func (s *Server) acceptFailed(l net.Listener, err error) error {
 	if errors.Is(err, syscall.EMFILE) {
 		err = fmt.Errorf("%w; the process has reached its %s, so raise that (ulimit -n, or LimitNOFILE in systemd) or lower MaxConns", err, descriptorLimit())
 	}
-	s.config.log.warn("cannot accept", addrPort(l.Addr()), err)
+	s.config.log.warn("cannot accept", tcp.AddrPort(l.Addr()), err)
 	time.Sleep(acceptRetry)
 	return nil
 }
 
 func (s *Server) refuse(conn net.Conn, cause error) {
 	s.counters.refused.Add(1)
-	s.config.log.warn("connection refused", addrPort(conn.RemoteAddr()), cause)
+	s.config.log.warn("connection refused", tcp.AddrPort(conn.RemoteAddr()), cause)
 	_ = conn.Close() // nothing was written
 }
 
 // screen asks Accept about a connection that has a place, and then serves or closes it.
 func (s *Server) screen(conn net.Conn) {
 	cfg := s.config
-	cfg.remote = addrPort(conn.RemoteAddr())
+	cfg.local, cfg.remote = tcp.AddrPort(conn.LocalAddr()), tcp.AddrPort(conn.RemoteAddr())
 	k := newLink(context.Background(), cfg)
 	defer s.life.Release(k)
 
@@ -194,6 +191,7 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	if !s.life.AwaitEmpty(ctx) {
 		return ctx.Err()
 	}
+	s.workers.Close()
 	s.observer.Close(ctx)
 	return nil
 }
@@ -207,6 +205,7 @@ func (s *Server) Close() error {
 		k.fail(xprt.ErrServerClosed)
 	}
 	s.life.AwaitDetached()
+	s.workers.Close()
 	s.observer.Close(context.Background())
 	return nil
 }

@@ -89,7 +89,7 @@ func (c lines) Write(p []byte) (int, error) {
 
 func TestWarningNamesTheDescriptorLimit(t *testing.T) {
 	log, l := make(lines, 8), listenTCP(t)
-	s := &stream.Server{Handler: xprt.HandlerFunc(native), Logger: slog.New(slog.NewTextHandler(log, nil))}
+	s := &stream.Server{Handler: xprt.HandlerFunc(native), Telemetry: xprt.Telemetry{Logger: slog.New(slog.NewTextHandler(log, nil))}}
 	background(t, s, func() error { return s.Serve(&exhausted{Listener: l}) })
 	dialTCP(t, l.Addr().String()).exchange(t, null(1), success(1))
 	var limit syscall.Rlimit

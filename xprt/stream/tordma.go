@@ -103,6 +103,9 @@ func (g *ToRDMA) dial(ctx context.Context, cfg *xprt.Config) (*xprt.Client, erro
 	})
 }
 
+// RemoteAddr returns Addr, with the address that has answered in place of a name.
+func (g *ToRDMA) RemoteAddr() string { return g.server.Addr(g.Addr) }
+
 func (g *ToRDMA) open(s *session[*uplink]) (*uplink, error) {
 	if g.Provider == nil {
 		return nil, errors.New("stream: ToRDMA has no Provider")

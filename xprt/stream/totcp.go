@@ -11,6 +11,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
 const (
@@ -82,7 +83,7 @@ func (g *ToTCP) open(s *session[*link]) (*link, error) {
 		return nil, err
 	}
 	k := newLink(s.ctx, linkConfig{
-		handler: s, remote: addrPort(conn.RemoteAddr()), log: g.relay.log,
+		handler: s, remote: tcp.AddrPort(conn.RemoteAddr()), log: g.relay.log,
 		maxCalls: defaultMaxCalls, maxMessage: cmp.Or(max(g.MaxMessage, 0), defaultMaxMessage),
 	})
 	g.relay.sessions.workers.Go(func() {

@@ -111,7 +111,7 @@ func (p *Provider) limit(cfg verbs.QPConfig) verbs.QPConfig {
 
 // Resolve implements [verbs.Provider].
 func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
-	return p.wrap(p.inner.Resolve(ctx, addr, p.limit(cfg)))
+	return p.wrap(cfg, func(cfg verbs.QPConfig) (verbs.QP, error) { return p.inner.Resolve(ctx, addr, cfg) })
 }
 
 // Listen implements [verbs.Provider].
@@ -148,7 +148,7 @@ type request struct {
 }
 
 func (r request) Open(cfg verbs.QPConfig) (verbs.QP, error) {
-	return r.p.wrap(r.ConnRequest.Open(r.p.limit(cfg)))
+	return r.p.wrap(cfg, r.ConnRequest.Open)
 }
 
 func injected(step Step) error { return fmt.Errorf("%w at %v", ErrInjected, step) }

@@ -6,7 +6,6 @@ import (
 	"net"
 	"slices"
 
-	"github.com/xprtrdma/xprtrdma/internal/lend"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -30,11 +29,21 @@ type send struct {
 	failed bool
 }
 
-func (p *Provider) wrap(inner verbs.QP, err error) (verbs.QP, error) {
+// wrap returns the queue pair that open makes, within the provider's limits.
+func (p *Provider) wrap(cfg verbs.QPConfig, open func(verbs.QPConfig) (verbs.QP, error)) (verbs.QP, error) {
+	q, lent := &qp{p: p}, cfg.Lent
+	cfg.Lent = nil
+	if lent != nil && p.cfg.Lend {
+		cfg.Lent = func(wc *verbs.WC, msg []byte) {
+			msg = slices.Clone(msg) // since the completion may be delayed
+			q.relay(func(wc *verbs.WC) { lent(wc, msg) }, q.noteInvalidation)(wc)
+		}
+	}
+	inner, err := open(p.limit(cfg))
 	if err != nil {
 		return nil, err
 	}
-	q := &qp{QP: inner, p: p, posts: newLine(inner.Done()), completions: newLine(inner.Done())}
+	q.QP, q.posts, q.completions = inner, newLine(inner.Done()), newLine(inner.Done())
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.qps[q] = true
@@ -60,6 +69,7 @@ func (q *qp) Info() verbs.Info {
 	info.Caps.Detach = info.Caps.Detach && !q.p.cfg.NoDetach
 	info.Caps.RemoteInvalidation = info.Caps.RemoteInvalidation && !q.p.cfg.NoRemoteInvalidation
 	info.Caps.KeysRecur = q.p.cfg.KeysRecur
+	info.Caps.PinsReceives = info.Caps.PinsReceives || q.p.cfg.NoDetach
 	return info
 }
 
@@ -184,14 +194,6 @@ func (q *qp) PostRecv(wr *verbs.RecvWR) (*verbs.RecvWR, error) {
 		}
 	}
 	return nil, nil
-}
-
-// LendReceives implements lend.Lender.
-func (q *qp) LendReceives(depth, size int, done lend.Handler) bool {
-	return q.p.cfg.Lend && lend.Receives(q.QP, depth, size, func(wc *verbs.WC, msg []byte) {
-		msg = slices.Clone(msg) // since the completion may be delayed
-		q.relay(func(wc *verbs.WC) { done(wc, msg) }, q.noteInvalidation)(wc)
-	})
 }
 
 func (q *qp) received(wc *verbs.WC) {

@@ -55,6 +55,7 @@ type Request struct {
 	q            *Queue
 	id           uint32
 	record       *observe.Record
+	succeeded    func(*verbs.WC) // see PostSend
 	link         *Request
 	sgl          [1][]byte
 	small, large []byte
@@ -95,6 +96,7 @@ type Queue struct {
 	posted, waiting list
 	early           list // Early requests of this batch, which will go in front of waiting
 	meter           meter
+	chain           chain
 	waitingSends    int
 	free            *Request
 	lastID          uint32
@@ -307,10 +309,15 @@ func (q *Queue) chooseSignal(r *Request) {
 	}
 	q.silent++
 	q.silentBytes += len(r.large)
-	if r.Waiter != nil || r.fedAs > 0 || r.record.Traced() || q.silent >= min(maxSilent, q.depth/4) || q.silentBytes >= maxSilentBytes {
-		r.Flags |= verbs.Signaled
-		q.silent, q.silentBytes = 0, 0
+	switch {
+	case r.Waiter != nil, r.succeeded != nil, r.fedAs > 0:
+	case r.record.Traced():
+	case q.silent >= min(maxSilent, q.depth/4), q.silentBytes >= maxSilentBytes:
+	default:
+		return
 	}
+	r.Flags |= verbs.Signaled
+	q.silent, q.silentBytes = 0, 0
 }
 
 // TakeFlush reports whether the caller must flush the queue pair once it has
@@ -335,13 +342,17 @@ func (r *Request) completed(wc *verbs.WC) {
 	ok := wc.Status == verbs.StatusSuccess
 	if !ok && q.open {
 		q.open = false
-		q.qp.Disconnect(fmt.Errorf("%v failed with %v", r.Op, wc.Status))
+		q.qp.Disconnect(fmt.Errorf("%v failed with %w", r.Op, wc.Status))
 	}
 	if r.fedAs > 0 {
 		q.meter.completed(r)
 		r.fedAs = 0
 	}
+	succeeded := r.succeeded
 	q.end(r, ok)
+	if ok && succeeded != nil {
+		succeeded(wc)
+	}
 	q.Post()
 	q.owner.UnlockAndRun()
 }
@@ -360,7 +371,8 @@ func (q *Queue) recycle(r *Request) {
 		r.large = nil
 	}
 	r.record.Release()
-	r.record, r.Waiter, r.MR, r.SGL, r.sgl[0] = nil, nil, nil, nil, nil
+	r.record, r.Waiter, r.succeeded = nil, nil, nil
+	r.MR, r.SGL, r.sgl[0] = nil, nil, nil
 	r.link, q.free = q.free, r
 }
 

@@ -3,6 +3,13 @@
 // application: the reply cache and the gateways.
 package serve
 
+import (
+	"fmt"
+
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
+)
+
 // An Origin ties a call to the connection that it came on. The zero value is that
 // of a call which came to no server of this module.
 type Origin struct {
@@ -17,4 +24,34 @@ type Conn interface {
 	// Reclaimed returns a channel that is closed when the connection has ended,
 	// and the memory that its calls still hold is wanted for other clients.
 	Reclaimed() <-chan struct{}
+}
+
+// Run runs a handler, which leaves its reply to the call with that XID in *msg and
+// *payloads. It then calls reply with the length of the whole reply, even if the handler
+// ends the goroutine. If the handler fails, or its reply is over the limit, the reply
+// becomes SYSTEM_ERR and err says why.
+func Run[P rpcmsg.Payload](xid uint32, handler func(), msg *[]byte, payloads *[]P, limit int, reply func(size int64, err error)) {
+	contain.Run(handler, func(err error) {
+		var size int64
+		if err == nil {
+			size, err = rpcmsg.CheckReply(xid, *msg, *payloads)
+		}
+		if err == nil && size > int64(limit) {
+			err = fmt.Errorf("a reply of %d bytes is over MaxMessage, %d", size, limit)
+		}
+		if err != nil {
+			*msg, *payloads = rpcmsg.AppendAccepted(nil, xid, rpcmsg.SystemErr), nil
+			size = int64(len(*msg))
+		}
+		reply(size, err)
+	})
+}
+
+// Finish calls a response's Done, which may be nil, and returns its panic.
+func Finish(done func()) (err error) {
+	if done != nil {
+		defer contain.Panic(&err)
+		done()
+	}
+	return nil
 }

@@ -1,14 +1,14 @@
-package xprt
+package calls
 
 import (
 	"sync"
 	"sync/atomic"
 )
 
-// An xidSet has the XIDs that a Client has in use, wherever their calls are. Each XID
+// An XIDSet has the XIDs that a client has in use, wherever their calls are. Each XID
 // belongs to one of a few slots, and takes no lock if it finds that free. One that does
 // not goes in a map, whose lock is taken last.
-type xidSet struct {
+type XIDSet struct {
 	slots [xidGroups][32]atomic.Uint64
 
 	mu       sync.Mutex
@@ -26,7 +26,7 @@ const (
 	slotOverflow = 2
 )
 
-func (x *xidSet) slot(xid uint32) *atomic.Uint64 {
+func (x *XIDSet) slot(xid uint32) *atomic.Uint64 {
 	group := &x.slots[xid%xidGroups]
 	return &group[xid/xidGroups%uint32(len(group))]
 }
@@ -36,13 +36,13 @@ func holding(xid uint32) uint64 { return uint64(xid)<<32 | slotTaken }
 // holds reports whether xid itself is in a slot with that value.
 func holds(slot uint64, xid uint32) bool { return slot&slotTaken != 0 && uint32(slot>>32) == xid }
 
-// claim adds xid, and reports whether it was free.
-func (x *xidSet) claim(xid uint32) bool {
+// Claim adds xid, and reports whether it was free.
+func (x *XIDSet) Claim(xid uint32) bool {
 	slot := x.slot(xid)
 	return slot.CompareAndSwap(0, holding(xid)) || x.claimBeside(slot, xid)
 }
 
-func (x *xidSet) claimBeside(slot *atomic.Uint64, xid uint32) bool {
+func (x *XIDSet) claimBeside(slot *atomic.Uint64, xid uint32) bool {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if _, used := x.overflow[xid]; used {
@@ -67,8 +67,8 @@ func (x *xidSet) claimBeside(slot *atomic.Uint64, xid uint32) bool {
 	}
 }
 
-// release removes an XID that the caller has claimed.
-func (x *xidSet) release(xid uint32) {
+// Release removes an XID that the caller has claimed.
+func (x *XIDSet) Release(xid uint32) {
 	slot := x.slot(xid)
 	if holds(slot.Load(), xid) {
 		slot.Add(-holding(xid))
@@ -80,8 +80,8 @@ func (x *xidSet) release(xid uint32) {
 	slot.Add(^uint64(slotOverflow - 1))
 }
 
-// trim lets go of the memory that a burst of calls has left behind.
-func (x *xidSet) trim() {
+// Trim lets go of the memory that a burst of calls has left behind.
+func (x *XIDSet) Trim() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if len(x.overflow) == 0 {

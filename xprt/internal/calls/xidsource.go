@@ -1,4 +1,4 @@
-package xprt
+package calls
 
 import (
 	"math/rand/v2"
@@ -6,13 +6,13 @@ import (
 	"sync/atomic"
 )
 
-// An xidSource makes a client's XIDs. A call goes first to the connection whose index
+// An XIDSource makes a client's XIDs. A call goes first to the connection whose index
 // is its XID modulo their number, so choosing the XID also chooses the connection.
 //
 // Connections take turns, but for a call that a callback starts: that one gets the
 // connection which has just run the callback. Each connection's calls then stay on
 // its reader's core, and share no memory with those of another.
-type xidSource struct {
+type XIDSource struct {
 	lanes []xidLane // one for each connection
 	turn  atomic.Uint32
 
@@ -32,7 +32,8 @@ type xidHint struct {
 	_    [124]byte
 }
 
-func (x *xidSource) init(connections int) {
+// Init starts the sequence at random, for a client with that many connections.
+func (x *XIDSource) Init(connections int) {
 	x.lanes = make([]xidLane, connections)
 	start := uint64(rand.Uint32())
 	for i := range x.lanes {
@@ -41,7 +42,8 @@ func (x *xidSource) init(connections int) {
 	x.hints.New = func() any { return new(xidHint) }
 }
 
-func (x *xidSource) next() uint32 {
+// Next returns a fresh XID.
+func (x *XIDSource) Next() uint32 {
 	n := uint64(len(x.lanes))
 	if n == 1 {
 		return uint32(x.lanes[0].count.Add(1))
@@ -54,16 +56,17 @@ func (x *xidSource) next() uint32 {
 	return uint32(x.lanes[lane-1].count.Add(1)%(1<<32/n)*n) + lane - 1
 }
 
-func (x *xidSource) hint() *xidHint {
+func (x *XIDSource) hint() *xidHint {
 	h := x.hints.Get().(*xidHint)
 	x.hints.Put(h)
 	return h
 }
 
-// callBack runs the callback of the call that had xid.
-func (x *xidSource) callBack(xid uint32, done func(*Reply, error), reply *Reply, err error) {
+// Steer runs the callback of the call that had xid, such that the calls which it
+// starts get XIDs of the same connection.
+func (x *XIDSource) Steer(xid uint32, callback func()) {
 	h := x.hint()
 	h.lane.Store(1 + xid%uint32(len(x.lanes)))
 	defer h.lane.Store(0)
-	done(reply, err)
+	callback()
 }

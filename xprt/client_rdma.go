@@ -1,0 +1,482 @@
+package xprt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/frwr"
+	"github.com/xprtrdma/xprtrdma/internal/pin"
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/trace"
+	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/sendq"
+)
+
+const (
+	// maxIdleBytes is the most that the process's clients keep for reuse, in Reply
+	// chunks and send buffers that no call holds. A gateway has a client for each of its own.
+	maxIdleBytes = 64 << 20
+
+	// maxCopied bounds the bytes of cancelled calls that a Client's software
+	// providers keep, to serve a server's late Read.
+	maxCopied = 64 << 20
+
+	// receiveBatch is how many Receives a client adds as its depth grows.
+	receiveBatch = 8
+
+	// maxLockedCopy is the most bytes of a call that are copied under the
+	// connection's lock. Dropping the lock for fewer would cost more than it saves.
+	maxLockedCopy = 4096
+
+	// maxReplySegments bounds the header of a reply, which repeats its call's.
+	maxReplySegments = 1024
+
+	// pulseInterval is how long calls wait with no reply before the server is probed.
+	pulseInterval = time.Second
+)
+
+var (
+	idleBuffers = bufpool.Allowance{Limit: maxIdleBytes}
+
+	errTooMuchToCopy = fmt.Errorf("%w: cancelled calls have over %d MiB that the server may still read", errReplaced, maxCopied>>20)
+)
+
+// Dial connects to addr by RDMA. Its port is 20049 if it has none. cfg may be nil.
+// ctx bounds only this call, which does not retry. A failure to connect is an
+// [*OpError].
+func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Client, error) {
+	if p == nil {
+		return nil, errNoProvider
+	}
+	d := &rdmaDialer{provider: p}
+	return newClient(ctx, withPort(addr), cfg, observe.Client, d.open)
+}
+
+// An rdmaDialer makes the wires of one Client, and has what they share.
+type rdmaDialer struct {
+	provider verbs.Provider
+	server   pin.Server
+	copied   atomic.Int64 // bytes that providers hold for cancelled calls; see maxCopied
+
+	warnedOfReplyChunk, warnedOfOddSink atomic.Bool
+}
+
+// An rdmaWire carries a connection's calls by RPC-over-RDMA (RFC 8166).
+type rdmaWire struct {
+	// These do not change once the connection is open, and the pools have locks of their own.
+	cc       *clientConn
+	dialer   *rdmaDialer
+	reserved int // Receives that are not for replies
+	mrs      *frwr.Pool
+	buffers  *bufpool.Pool
+	// zeroed has the Reply chunks, cleared, so that a server which claims more
+	// than it wrote cannot bring back another call's bytes.
+	zeroed *bufpool.Pool
+
+	header rpcrdma.Header // of the message being received; belongs to the receive handler
+
+	endpoint
+	keys  int // that calls have registered; each may yet need a slot for a LOCAL_INV
+	pulse pulse
+}
+
+func (d *rdmaDialer) open(ctx context.Context, cc *clientConn) error {
+	c := cc.client
+	w := &rdmaWire{cc: cc, dialer: d, reserved: spareReceives}
+	if c.cfg.Backchannel != nil {
+		w.reserved += backCredits
+	}
+	w.receiveSize = max(c.cfg.InlineSize, linuxInline) // Linux's server ignores a smaller size
+	qp, err := d.provider.Resolve(ctx, d.server.Addr(cc.addr), verbs.QPConfig{
+		// A usual call takes up to five slots: two REG_MRs, a Send and two LOCAL_INVs.
+		// hasRoom keeps half of all slots free.
+		SendDepth: 6*c.cfg.Credits + 128,
+		RecvDepth: c.cfg.Credits + w.reserved,
+		Lent:      w.onLent,
+		LentSize:  w.receiveSize,
+	})
+	if err != nil {
+		return err
+	}
+	provider := qp.Info().Provider
+	w.mrs = frwr.NewPoolOn(qp, &w.sq)
+	w.buffers = bufpool.New(provider, maxIdleBytes).Within(&idleBuffers)
+	w.zeroed = bufpool.New(provider, maxIdleBytes).Within(&idleBuffers)
+	w.pulse.alarm.ring = w.onPulse
+	w.init(rdmaSide{cc, w}, &cc.connLife, qp, &cc.counters, w.buffers)
+	cc.wire, cc.otherAddrs = w, w.info.OtherAddrs
+	if err := w.handshake(ctx); err != nil {
+		return err
+	}
+	d.server.Answered(c.addr, qp.Info().RemoteAddr.Addr())
+	return nil
+}
+
+// rdmaSide is a client's connection with its wire, as the owner of an endpoint.
+type rdmaSide struct {
+	*clientConn
+	wire *rdmaWire
+}
+
+func (s rdmaSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) { s.wire.received(wr, wc, msg) }
+
+// handshake posts the first Receives and opens the queue pair.
+func (w *rdmaWire) handshake(ctx context.Context) (err error) {
+	cc, cfg := w.cc, &w.cc.client.cfg
+	cc.credits = 1 // until the first reply (RFC 8166, 3.3.3)
+	cc.maxCredits = min(cfg.Credits, w.info.Caps.RecvDepth-w.reserved)
+	if cc.maxCredits < 1 {
+		return fmt.Errorf("the device's receive queue has only %d slots", w.info.Caps.RecvDepth)
+	}
+	w.remoteInv = w.info.Caps.RemoteInvalidation && !cfg.NoRemoteInvalidation
+	if !w.info.Caps.Lends {
+		cc.mu.Lock()
+		err = w.addReceives(w.reserved + 1)
+		cc.mu.UnlockWithNoWork()
+	}
+	if err != nil {
+		return err
+	}
+	private := rpcrdma.PrivateData{RemoteInvalidation: w.remoteInv, SendSize: cfg.InlineSize, RecvSize: cfg.InlineSize}
+	return w.qp.Connect(ctx, verbs.ConnParam{PrivateData: w.trace.AppendOffer(private.Append(nil)), ResponderResources: clientReadDepth, InitiatorDepth: 1})
+}
+
+func (w *rdmaWire) start() {
+	w.agree(w.cc.client.cfg.InlineSize, w.qp.Info().Peer)
+	if w.peerStated { // so later Receives need be no larger than it has said
+		w.receiveSize = max(w.inlineRecv, linuxInline)
+	}
+	if w.trace.Propagates() {
+		w.trailerLen = observe.TrailerLen
+		w.inlineSend -= w.trailerLen
+	}
+	w.endpoint.start()
+}
+
+// hasRoom keeps a slot of the send queue for the LOCAL_INV that every key may need.
+func (w *rdmaWire) hasRoom() bool { return w.sq.Room()-w.keys > w.sq.Depth()/2 }
+
+func (w *rdmaWire) unlockAndFlush(more bool) (work clientWork) {
+	flush := w.sq.TakeFlush()
+	w.cc.mu.UnlockTakingWork(&work)
+	if flush {
+		w.qp.Flush(more)
+	}
+	return work
+}
+
+func (w *rdmaWire) send(r *rpc) {
+	cc := w.cc
+	if w.info.Caps.SilentDeath && !w.pulse.running {
+		w.startPulse()
+	}
+	// The reply's Receive must be posted before the call is (RFC 8166, 3.3.1).
+	if cc.calls.Len()+w.reserved > w.receives {
+		if err := w.addReceives(min(receiveBatch, cc.maxCredits+w.reserved-w.receives)); err != nil {
+			w.fail(err)
+			return
+		}
+	}
+	r.bestSend = w.bestSend()
+	w.beginHeader(r)
+	if small := w.isSmall(r); !small || r.call.BeforeSend != nil {
+		r.record.Mapping()
+		r.owner = w
+		if !cc.prepare(r, marshal) {
+			return
+		}
+	} else if r.record.Traced() {
+		r.record.Mapping()
+	}
+
+	send, err := w.newCallSend(r)
+	if err != nil {
+		cc.end(r, nil, err)
+		return
+	}
+	r.record.Sending(w.trace, r.chunks)
+	cc.noteSent(r)
+	send.Call = true
+	if r.chunks == 0 {
+		w.sq.Push(send, r.record)
+		w.sq.Post()
+		return
+	}
+	countChunks(&cc.counters, r.chunks, 1, len(r.kept.header.Writes))
+	r.keys = r.mrs.Len()
+	w.keys += r.keys
+	cc.counters.N[observe.RegMR] += uint64(r.keys)
+	// A REG_MR for each key and then the Send are posted as one chain.
+	w.sq.For(r.record, &r.mrs, trace.FastReg, send)
+	_, _ = w.sq.PostSend(r.mrs.Register(&send.SendWR))
+}
+
+// newCallSend returns the Send of a call whose header is complete.
+func (w *rdmaWire) newCallSend(r *rpc) (*sendq.Request, error) {
+	if b := r.message; b != nil {
+		r.message = nil
+		return w.sq.NewSendOf(b), nil
+	}
+	msg, payloads, size := r.inlinePart()
+	return w.newSend(r.record, &r.kept.header, msg, payloads, size)
+}
+
+// A messageKind is what a message that comes to a client is.
+type messageKind uint8
+
+const (
+	strayMessage messageKind = iota
+	answerMessage
+	callMessage
+)
+
+// kindOf tells a message's direction before its XID is looked up, since each direction
+// has its own XIDs (RFC 8167, 2.4). body is its inline part.
+func kindOf(h *rpcrdma.Header, parseErr error, body []byte) messageKind {
+	switch {
+	case parseErr == nil && h.Proc == rpcrdma.ProcMsg && rpcmsg.Is(body, h.XID, rpcmsg.TypeCall):
+		return callMessage
+	case parseErr == nil && h.Proc == rpcrdma.ProcNoMsg && len(h.Reads) > 0 && h.Reads[0].Position == 0:
+		return callMessage
+	case parseErr == nil:
+		return answerMessage
+	case errors.Is(parseErr, rpcrdma.ErrShort): // RFC 8166, 4.5
+		return strayMessage
+	case h.Proc == rpcrdma.ProcDone: // RFC 8166, 4.6.2
+		return strayMessage
+	}
+	return answerMessage // It fails the call that it names.
+}
+
+// received handles a message, for endpointOwner.
+func (w *rdmaWire) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
+	cc, h := w.cc, &w.header
+	n, err := h.Parse(msg, maxReplySegments)
+	// The message is copied out before the lock is taken, since it may be large.
+	// Nearly always it is a reply, so it goes straight into one.
+	reply := newReply()
+	reply.inline = append(reply.inline[:0], msg[n:]...)
+	kind := kindOf(h, err, reply.inline)
+
+	cc.Lock()
+	w.sq.BeginCompletion(wc)
+	kept := false
+	switch r := cc.awaiting(h.XID); {
+	case kind == answerMessage && r != nil:
+		kept = w.answer(r, reply, err, wc)
+	case wc.Flags&verbs.WithInv != 0:
+		w.traceAside(wc)
+		w.fail(foreignKey(wc))
+	case kind == callMessage:
+		w.traceAside(wc)
+		w.takeCallback(reply.inline)
+		reply.inline = nil // the handler has it now
+	default:
+		w.traceAside(wc)
+		cc.counters.N[observe.Strays]++
+	}
+	w.repost(wr)
+	work := w.unlockAndFlush(false)
+	cc.client.run(&work)
+	if !kept {
+		reply.Release()
+	}
+}
+
+// foreignKey is the error for a server that breaks RFC 8797, 4.1.
+func foreignKey(wc *verbs.WC) error {
+	return fmt.Errorf("%w: the server invalidated key %#x, which that call did not offer", ErrBadReply, wc.InvalidatedKey)
+}
+
+// answer takes in the answer to r, whose header is w.header unless parseErr is
+// set, and whose inline bytes are in reply. It reports whether it has kept reply.
+func (w *rdmaWire) answer(r *rpc, reply *Reply, parseErr error, wc *verbs.WC) (kept bool) {
+	cc := w.cc
+	if r.state == abandoned {
+		w.traceAside(wc)
+	} else {
+		w.traceReceive(r.record, wc)
+	}
+	if wc.Flags&verbs.WithInv != 0 {
+		before := r.mrs.Len()
+		if !r.mrs.RemoteInvalidated(wc.InvalidatedKey) {
+			w.fail(foreignKey(wc))
+			return false
+		}
+		cc.counters.N[observe.RemoteInv] += uint64(before - r.mrs.Len())
+	}
+	if parseErr == nil {
+		// A grant of zero is forbidden, and would stop the connection for good (RFC 8166, 3.3.1).
+		cc.credits = int(min(max(w.header.Credits, 1), uint32(cc.maxCredits)))
+	}
+	if !cc.countReply(r) {
+		return false
+	}
+	if parseErr != nil {
+		r.err = fmt.Errorf("%w: %w", ErrBadReply, parseErr)
+	} else if r.err = r.unmarshal(&w.header, reply); r.err == nil {
+		r.reply, kept = reply, true
+	}
+	cc.finish(r)
+	return kept
+}
+
+// beginUnmap prepares the send queue for a LOCAL_INV for each of a call's valid keys
+// (RFC 8166, 4.4.1), of which the last is traced as last. It reports false if the
+// connection has failed, and teardown then sees to the call.
+func (w *rdmaWire) beginUnmap(r *rpc, last trace.Kind) bool {
+	if w.ended() {
+		return false
+	}
+	r.record.Await(trace.ForInvalidation)
+	w.cc.counters.N[observe.LocalInv] += uint64(r.mrs.Len())
+	w.sq.For(r.record, &r.mrs, last, nil)
+	return true
+}
+
+func (w *rdmaWire) unmap(r *rpc) {
+	if w.beginUnmap(r, trace.LocalInvDone) {
+		w.mrs.UnmapAsync(&r.mrs, r.kept.unmapped)
+	}
+}
+
+// unmapped ends an async unmap. The send queue reports only success, and holds the lock.
+func (r *rpc) unmapped(error) { r.reclaimed() }
+
+func (w *rdmaWire) revoke(r *rpc) {
+	detach := w.reserveDetach(r)
+	if !w.beginUnmap(r, trace.LocalInvWake) {
+		return
+	}
+	tooMuch := !detach && w.mrs.CanDetach(&r.mrs)
+	w.mrs.Revoke(&r.mrs, detach, func(error) {
+		if err := w.qp.Err(); err != nil { // as where the device gives keys out again
+			w.fail(err)
+		}
+		r.reclaimed()
+	})
+	if tooMuch {
+		w.cc.retire(errTooMuchToCopy) // the server's late Read will end it
+	}
+}
+
+// needsGrace reports true where the server's late access would end the connection.
+func (w *rdmaWire) needsGrace(r *rpc) bool { return r.mrs.Len() > 0 && !w.reserveDetach(r) }
+
+// reserveDetach reports whether a call's keys can be taken from its buffers and yet
+// go on answering the server. For the Read chunks the provider makes a copy, for
+// which this reserves room.
+func (w *rdmaWire) reserveDetach(r *rpc) bool {
+	if !w.mrs.CanDetach(&r.mrs) {
+		return false
+	}
+	if r.copied > 0 || r.mrs.Copied() {
+		return true
+	}
+	var size int64
+	for _, s := range r.kept.header.Reads {
+		size += int64(s.Length)
+	}
+	if w.dialer.copied.Add(size) > maxCopied && size > 0 {
+		w.dialer.copied.Add(-size)
+		return false
+	}
+	r.copied = size
+	return true
+}
+
+// takeCallback takes in a call from the server, whose header is w.header. It keeps msg.
+func (w *rdmaWire) takeCallback(msg []byte) {
+	cc := w.cc
+	switch {
+	case w.ended():
+	case cc.backCalls+w.sq.WaitingSends() >= 2*backCredits: // RFC 8167, 4.1
+		w.fail(fmt.Errorf("the server has more backchannel calls in flight than its %d credits", backCredits))
+	case hasChunks(&w.header): // RFC 8167, 5.3
+		h := errorHeader(w.header.XID, rpcrdma.Version, backCredits)
+		w.sendInline(nil, &h, nil, nil, 0)
+	default:
+		cc.backCalls++
+		go cc.serveCallback(&Request{Msg: msg, MaxReply: w.inlineSend - rpcrdma.MinHeaderLen, LocalAddr: w.info.LocalAddr, RemoteAddr: w.remote})
+	}
+}
+
+func (w *rdmaWire) answerCallback(record *observe.Record, resp *Response, size int64) error {
+	cc, h := w.cc, backHeader(word(resp.Msg))
+	cc.Lock()
+	defer cc.UnlockAndRun()
+	cc.backCalls--
+	if cc.client.cfg.Backchannel == nil {
+		h.Credits = 1 // It has posted no Receives for more.
+	}
+	if size > int64(w.inlineSend-rpcrdma.MinHeaderLen) {
+		h = errorHeader(h.XID, rpcrdma.Version, backCredits)
+		w.sendInline(record, &h, nil, nil, 0)
+		return fmt.Errorf("%w: the reply does not fit inline", ErrTooLarge)
+	}
+	w.sendInline(record, &h, resp.Msg, resp.Payloads, int(size))
+	return nil
+}
+
+func (w *rdmaWire) release(cause error) {
+	w.pulse.alarm.stop()
+	w.endpoint.release(cause)
+}
+
+func (w *rdmaWire) closePools() {
+	w.buffers.Close()
+	w.zeroed.Close()
+}
+
+func (w *rdmaWire) addTo(s *observe.Counters) {
+	if w.state != closed {
+		s.AddWire(w.qp.Info())
+	}
+	mrs, inUse := w.mrs.Size()
+	s.N[observe.MRs] += uint64(mrs)
+	s.N[observe.MRsInUse] += uint64(inUse)
+}
+
+// A pulse probes a server that has calls and sends no reply. When a server on
+// TCP is killed, its kernel says so. On RoCE nothing does, and the provider finds
+// out only when it has something to send. The alarm runs only while calls are out.
+//
+// A pulse never gives a connection up. That is left to the provider, and to the
+// keep-alive, whose own probe must get a whole interval to complete.
+type pulse struct {
+	alarm   alarm
+	running bool
+	replies uint64 // the connection's count when the alarm was set
+	probing bool   // a probe has been posted and has not completed
+}
+
+// Completed implements sendq.Waiter.
+func (p *pulse) Completed(bool) { p.probing = false }
+
+func (w *rdmaWire) startPulse() {
+	if p := &w.pulse; w.cc.client.cfg.KeepAlive >= 0 {
+		p.running, p.replies = true, w.cc.replies
+		p.alarm.set(pulseInterval)
+	}
+}
+
+func (w *rdmaWire) onPulse() {
+	cc, p := w.cc, &w.pulse
+	cc.Lock()
+	defer cc.UnlockAndRun()
+	p.running = false
+	if cc.ended() || cc.calls.Len() == 0 {
+		return
+	}
+	if p.replies == cc.replies && !p.probing {
+		p.probing = true
+		w.probe(false, p)
+	}
+	w.startPulse()
+}

@@ -1,5 +1,0 @@
-//go:build !linux
-
-package tcpinfo
-
-func read(uintptr) (Counters, bool) { return Counters{}, false }

@@ -2,42 +2,14 @@ package trace
 
 import "go.opentelemetry.io/otel/attribute"
 
-// ConnectionSpan is the name of the span that covers a connection's life. A
-// call's span is named by [Call.Name], and a work request's by [Completion.Name].
-const ConnectionSpan = "rpcrdma.connection"
-
-// The attributes of a call's span that OpenTelemetry's semantic conventions do
-// not define. Each holds the field of [Call] with the same name.
+// The attributes of a call's span that a sampler can go by, besides its method.
 const (
-	XIDKey        = attribute.Key("onc_rpc.xid")
-	ProgramKey    = attribute.Key("onc_rpc.program.number")
-	ChunksKey     = attribute.Key("rpcrdma.chunks")
-	SentKey       = attribute.Key("rpcrdma.bytes.sent")
-	ReceivedKey   = attribute.Key("rpcrdma.bytes.received")
-	WaitKey       = attribute.Key("rpcrdma.wait_ns")
-	MapKey        = attribute.Key("rpcrdma.map_ns")
-	HandlerKey    = attribute.Key("rpcrdma.handler_ns")
-	ResendsKey    = attribute.Key("rpcrdma.resends")
-	BackwardKey   = attribute.Key("rpcrdma.backward")
-	KeptKey       = attribute.Key("rpcrdma.kept")
-	WaitingForKey = attribute.Key("rpcrdma.waiting_for")
-)
+	// XIDKey holds [Call.XID], which both ends of the call have.
+	XIDKey = attribute.Key("onc_rpc.xid")
 
-// The attributes that hold the fields of a [Conn].
-const (
-	ProviderKey     = attribute.Key("rdma.provider")
-	RegistrationKey = attribute.Key("rdma.registration")
-)
-
-// The attributes that hold the fields of a [Completion].
-const (
-	QueueIDKey      = attribute.Key("rdma.cq.id")
-	CompletionIDKey = attribute.Key("rdma.completion.id")
-	StatusKey       = attribute.Key("rdma.wc.status")
-	BytesKey        = attribute.Key("rdma.bytes")
-	RKeyKey         = attribute.Key("rdma.rkey")
-	InvalidatedKey  = attribute.Key("rdma.invalidated_rkey")
-	EmulatedKey     = attribute.Key("rdma.emulated")
+	// KeptKey holds [Call.Kept]. A sampler that is not parent-based must take the
+	// spans that start with it, and their children, to get what a [Recorder] keeps.
+	KeptKey = attribute.Key("rpcrdma.kept")
 )
 
 // A Kind says what a work request was for.
@@ -116,7 +88,7 @@ type Reason uint8
 const (
 	Ordinary Reason = iota // it did not stand out
 	Canceled               // its caller gave up
-	Failed                 // it ended in an error, or its reply was a refusal
+	Failed                 // it has a [Call.ErrorType]
 	Resent                 // it was sent more than once
 	Slow                   // it took at least [Recorder.Slow]
 )

@@ -6,6 +6,8 @@ import (
 
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/queue"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -17,6 +19,11 @@ type Config struct {
 	// TracerProvider gets a span for the connection, and if it samples that, a
 	// child span for each work request.
 	TracerProvider oteltrace.TracerProvider
+
+	// Lossless makes PostSend wait while the hook or the tracer is behind, until
+	// Wrap's context ends. The default is to drop requests once 16,384 wait for
+	// them. A completion handler that posts may then block, so use it for tools.
+	Lossless bool
 }
 
 // A QP is a [verbs.QP] whose work requests are traced. It changes nothing about
@@ -28,9 +35,12 @@ type Config struct {
 // key, and otherwise [LocalInvDone].
 type QP struct {
 	wrapped
-	conn     *Conn
-	recorder *Recorder
-	out      *exporter // nil if only the recorder listens
+	cfg     Config
+	conn    *Conn
+	ctx     context.Context  // carries the connection's span
+	tracer  oteltrace.Tracer // nil unless that is sampled
+	exports queue.Queue[func()]
+	closing sync.Once
 
 	// mu guards the rest. It is held while posting, so that posted is in the
 	// order of the send queue.
@@ -59,38 +69,12 @@ type request struct {
 // pair before anything is posted on it or allocated from it, and then use and
 // close only the result. The span in ctx is the parent of the connection's.
 func Wrap(ctx context.Context, qp verbs.QP, cfg Config) *QP {
-	info := qp.Info()
-	conn := &Conn{Provider: info.Provider.Name(), Registration: info.Registration, LocalAddr: info.LocalAddr, RemoteAddr: info.RemoteAddr}
-	return &QP{wrapped: qp, conn: conn, recorder: cfg.Recorder, out: startExporter(ctx, conn, cfg)}
-}
-
-// Dropped counts the work requests that the hook and the tracer did not get,
-// because they were too far behind or had panicked.
-func (q *QP) Dropped() uint64 {
-	if q.out == nil {
-		return 0
+	q := &QP{wrapped: qp, cfg: cfg, conn: (*Conn)(flight.ConnOf(qp.Info())), ctx: ctx}
+	q.exports.Handle = q.contain
+	if cfg.TracerProvider != nil {
+		q.contain([]func(){q.startSpan})
 	}
-	return q.out.dropped.Load()
-}
-
-// Drain waits until the hook and the tracer have taken the work requests so far,
-// or until ctx ends. Up to 16,384 can wait and more are dropped, so to lose none,
-// call Drain before that many have been posted. A completion handler must not call it.
-func (q *QP) Drain(ctx context.Context) error {
-	if q.out == nil {
-		return nil
-	}
-	return q.out.drain(ctx)
-}
-
-// Close closes the queue pair, and then gives the hook and the tracer up to a
-// second to take the last completions.
-func (q *QP) Close() error {
-	err := q.wrapped.Close()
-	if q.out != nil {
-		q.out.close(q.Err())
-	}
-	return err
+	return q
 }
 
 // A mappedMR remembers its region, which the spans of its requests show.
@@ -118,7 +102,10 @@ func (q *QP) PostSend(chain *verbs.SendWR) (bad *verbs.SendWR, err error) {
 	if chain == nil {
 		return q.wrapped.PostSend(nil)
 	}
-	now := Now()
+	if q.cfg.Lossless {
+		q.exports.Wait(q.ctx, backlog)
+	}
+	now := Time(flight.Now())
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var first, last *request
@@ -233,7 +220,7 @@ func (q *QP) PostRecv(chain *verbs.RecvWR) (bad *verbs.RecvWR, err error) {
 }
 
 func (r *request) completed(wc *verbs.WC) {
-	q, now := r.qp, Now()
+	q, now := r.qp, flight.Now()
 	q.mu.Lock()
 	c, done := r.trace, r.done
 	for earlier := r.inOrder(); earlier; {
@@ -246,28 +233,10 @@ func (r *request) completed(wc *verbs.WC) {
 	q.recycle(r)
 	q.mu.Unlock()
 
-	c.Status, c.Completed = wc.Status, now
-	if wc.Status == verbs.StatusSuccess {
-		c.Emulated = wc.Flags&verbs.Emulated != 0
-		if c.Kind == Receive {
-			c.Bytes = uint32(wc.Len)
-		}
-		if wc.Flags&verbs.WithInv != 0 {
-			c.Invalidated = wc.InvalidatedKey
-		}
-	}
+	(*flightRequest)(&c).Complete(wc, now)
 	q.record(c)
 	if done != nil {
 		done(wc)
-	}
-}
-
-func (q *QP) record(c Completion) {
-	if q.recorder != nil {
-		q.recorder.Add(q.conn, nil, c)
-	}
-	if q.out != nil {
-		q.out.put(c)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
@@ -95,10 +96,6 @@ func TestAllThreeGetTheSameRequests(t *testing.T) {
 	_, err := qp.PostRecv(&verbs.RecvWR{})
 	must(t, err)
 	cycle(t, qp)()
-	must(t, qp.Drain(t.Context()))
-	if len(hooked) != 2 {
-		t.Errorf("after Drain, the hook has had %v", hooked)
-	}
 	must(t, qp.Close())
 
 	for _, r := range recorder.Snapshot() {
@@ -108,7 +105,7 @@ func TestAllThreeGetTheSameRequests(t *testing.T) {
 	for _, s := range spans.Ended() {
 		names = append(names, s.Name())
 	}
-	if want := []string{"post_fastreg", "wc_li_done", "wc_receive", trace.ConnectionSpan}; !slices.Equal(names, want) || !slices.Equal(hooked, recorded) {
+	if want := []string{"post_fastreg", "wc_li_done", "wc_receive", "rpcrdma.connection"}; !slices.Equal(names, want) || !slices.Equal(hooked, recorded) {
 		t.Fatalf("spans %q, hooked %v, recorded %v", names, hooked, recorded)
 	}
 	reg, inv, receive := hooked[0], hooked[1], hooked[2]
@@ -143,6 +140,22 @@ func TestHookThatBlocksAndPanics(t *testing.T) {
 		synctest.Wait()
 		if n := qp.Dropped(); n != 2*cycles {
 			t.Errorf("%d of %d were counted as lost", n, 2*cycles)
+		}
+	})
+}
+
+func TestLosslessPostsWaitForTheHook(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const cycles = 8300
+		hooked := 0
+		qp := connect(t, trace.Config{Lossless: true, Hook: func(context.Context, *trace.Record) { time.Sleep(time.Millisecond); hooked++ }})
+		once := cycle(t, qp)
+		for range cycles {
+			once()
+		}
+		must(t, qp.Close())
+		if hooked != 2*cycles || qp.Dropped() != 0 {
+			t.Errorf("the hook had %d requests, and %d were dropped", hooked, qp.Dropped())
 		}
 	})
 }

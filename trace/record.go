@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -57,6 +58,10 @@ type Call struct {
 	Chunks   Chunks
 	Status   Status
 
+	// NFSStatus is the status in a reply of NFS 3 or 4, such as "NFS3_OK" or
+	// "NFS4ERR_NOENT". It is empty if the reply is encrypted by RPCSEC_GSS.
+	NFSStatus string
+
 	// Kept is set if there is a Recorder and the call stood out to it.
 	Kept Reason
 
@@ -75,10 +80,27 @@ type Call struct {
 	// Resends counts the times that a client sent the call again.
 	Resends int
 
-	// Err is the failure of the transport or the handler, if any, and ErrorType
-	// its name from a small set, such as "timeout". A refusal shows in Status.
-	Err       error
+	// Err is the failure of the transport or the handler, if any.
+	Err error
+
+	// ErrorType is set if the call failed, to a name from a small set: one for Err
+	// such as "timeout", a Status that is a refusal, or an NFSStatus that means
+	// trouble. That is any but those which a healthy server gives to describe its
+	// files and its abilities, as NOENT, EXIST, ACCESS and NOTSUPP do.
 	ErrorType string
+
+	// Network is zero unless the call is traced, kept or in flight.
+	Network Network
+}
+
+// Network says how a connection's path behaved during a call, and for up to two
+// seconds before it. Its fields are those of [verbs.Info], and over TCP come from
+// the kernel's counters for the socket. Each is zero where the system cannot tell.
+type Network struct {
+	RoundTrip time.Duration
+
+	Retransmits, OutOfOrder, SocketDrops uint64
+	PortErrors, PortCongestion           uint64
 }
 
 // Name returns the name of the call's span: Method, with Operation in place of
@@ -97,7 +119,7 @@ func (c *Call) Name() string {
 // Duration returns how long the call took, or has taken so far.
 func (c *Call) Duration() time.Duration {
 	if c.End == 0 {
-		return Now().Sub(c.Start)
+		return Time(flight.Now()).Sub(c.Start)
 	}
 	return c.End.Sub(c.Start)
 }
@@ -129,25 +151,24 @@ type Completion struct {
 
 // Name returns the name of the request's span: that of its Kind, such as
 // "wc_send", or for a silent request one such as "post_send".
-func (c *Completion) Name() string {
-	if c.Silent {
-		return "post_" + strings.TrimPrefix(c.Kind.String(), "wc_")
+func (c *Completion) Name() string { return (*flightRequest)(c).Name() }
+
+type flightRequest = flight.Request[Kind, Time]
+
+// A Time is a reading of the process's monotonic clock, in nanoseconds. It is
+// cheaper to take and to store than a [time.Time]. Zero means no time.
+type Time int64
+
+// Sub returns the time from u to t.
+func (t Time) Sub(u Time) time.Duration { return time.Duration(t - u) }
+
+// Wall returns t on the wall clock, or the zero [time.Time] for zero.
+func (t Time) Wall() time.Time {
+	if t == 0 {
+		return time.Time{}
 	}
-	return c.Kind.String()
+	return flight.Wall(int64(t))
 }
 
-// time is when the last was seen of the request.
-func (c *Completion) time() Time {
-	if c.Silent {
-		return c.Posted
-	}
-	return c.Completed
-}
-
-// start is when the record's call began, or else when its first request was seen.
-func (r *Record) start() Time {
-	if r.Call != nil {
-		return r.Call.Start
-	}
-	return r.Completions[0].time()
-}
+// String formats t as [time.Time.String] does.
+func (t Time) String() string { return t.Wall().String() }

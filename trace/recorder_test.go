@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -26,8 +27,32 @@ func callOf(conn *trace.Conn, xid uint32, completions int) *trace.Record {
 	return &trace.Record{Conn: conn, Call: &trace.Call{XID: xid, Start: at, End: at}, Completions: slices.Repeat([]trace.Completion{c}, completions)}
 }
 
+type ring = flight.Ring[trace.Record, trace.Completion]
+
+// A source is a connection whose calls have only an XID and times.
+type source trace.Conn
+
+func (s *source) Record(e *flight.Entry, others []trace.Completion) trace.Record {
+	record := trace.Record{Conn: (*trace.Conn)(s), Completions: slices.Clone(others)}
+	if e.Method != nil {
+		record.Call = &trace.Call{XID: e.XID, Start: trace.Time(e.Start), End: trace.Time(e.End)}
+	}
+	return record
+}
+
+var method flight.Method
+
 func add(r *trace.Recorder, record *trace.Record) {
-	r.Add(record.Conn, record.Call, record.Completions...)
+	c := record.Call
+	e := flight.Entry{Method: &method, XID: c.XID, Start: int64(c.Start), End: int64(c.End)}
+	(*ring)(r).Add((*flight.Conn)(record.Conn).Lane(), (*source)(record.Conn), &e, record.Completions)
+}
+
+func countCompletions(records []trace.Record) (n int) {
+	for _, r := range records {
+		n += len(r.Completions)
+	}
+	return n
 }
 
 func TestRecorderKeepsTheLatest(t *testing.T) {
@@ -35,19 +60,16 @@ func TestRecorderKeepsTheLatest(t *testing.T) {
 	r, busy, quiet := trace.NewRecorder(nil), connFrom(1), connFrom(2)
 	add(r, callOf(quiet, 0, 1))
 	for xid := range uint32(calls) {
-		add(r, callOf(busy, xid+1, 2))
+		add(r, callOf(busy, xid+1, 0))
 	}
 	got := r.Snapshot()
-	if len(got) < 13_000 || len(got) > 20_000 || got[0].Conn != quiet {
+	if len(got) < 23_000 || len(got) > 26_000 || got[0].Conn != quiet {
 		t.Fatalf("%d records, the first of %v", len(got), got[0].Conn)
 	}
 	for i, record := range got[1:] {
 		if want := uint32(calls - len(got) + 2 + i); record.Call.XID != want {
 			t.Fatalf("record %d has XID %d, want %d", i, record.Call.XID, want)
 		}
-	}
-	if n := len(r.Completions(2)); n != 1 {
-		t.Errorf("the quiet connection has %d completions", n)
 	}
 	record := callOf(busy, 1, 3)
 	if n := testing.AllocsPerRun(1000, func() { add(r, record) }); n != 0 {
@@ -58,8 +80,8 @@ func TestRecorderKeepsTheLatest(t *testing.T) {
 func TestRecorderLosesNothingOfALargeCall(t *testing.T) {
 	r, conn := trace.NewRecorder(&trace.RecorderConfig{Size: 1, Slow: -1}), connFrom(1)
 	add(r, callOf(conn, 7, 1000))
-	if got := r.Snapshot(); got[0].Call.XID != 7 || got[1].Call != nil || len(r.Completions(1)) != 1000 || r.Slow() != time.Second {
-		t.Errorf("%d completions in %d records", len(r.Completions(1)), len(got))
+	if got := r.Snapshot(); got[0].Call.XID != 7 || got[1].Call != nil || countCompletions(got) != 1000 || r.Slow() != time.Second {
+		t.Errorf("%d completions in %d records", countCompletions(got), len(got))
 	}
 }
 
@@ -88,8 +110,8 @@ func TestCallsInFlight(t *testing.T) {
 	r, conn := trace.NewRecorder(nil), connFrom(1)
 	hung, ending := callOf(conn, 1, 1), callOf(conn, 2, 1)
 	hung.Call.End, hung.Call.WaitingFor = 0, trace.ForReply
-	stop := r.Watch(func() []trace.Record { return []trace.Record{*ending, *hung} })
-	if got := r.InFlight(); len(got) != 1 || got[0].Call.XID != 1 || len(r.Snapshot()) != 2 || len(r.Completions(1)) != 2 {
+	stop := (*ring)(r).Watch(func() []trace.Record { return []trace.Record{*ending, *hung} })
+	if got := r.InFlight(); len(got) != 1 || got[0].Call.XID != 1 || len(r.Snapshot()) != 2 {
 		t.Errorf("in flight: %v", got)
 	}
 	stop()
@@ -100,7 +122,7 @@ func TestCallsInFlight(t *testing.T) {
 
 func TestWall(t *testing.T) {
 	before := time.Now()
-	now := trace.Now()
+	now := trace.Time(flight.Now())
 	if d := now.Wall().Sub(before); d < -time.Second || d > time.Minute || (now+5).Wall().Sub(now.Wall()) != 5 || !trace.Time(0).Wall().IsZero() {
 		t.Errorf("%v is %v after %v", now, d, before)
 	}

@@ -4,18 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math"
 	"net"
 	"strings"
 	"time"
 
-	"go.opentelemetry.io/otel/metric"
-	oteltrace "go.opentelemetry.io/otel/trace"
-
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
-	"github.com/xprtrdma/xprtrdma/trace"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
 
 // Special values of [Config.Reconnects].
@@ -95,68 +89,6 @@ type Config struct {
 	Backchannel Handler
 
 	Telemetry Telemetry
-}
-
-// Telemetry says where spans, metrics and log records go. They get there through
-// bounded queues, so an exporter or a logger that blocks or panics costs only
-// what it would have been given.
-type Telemetry struct {
-	// TracerProvider and MeterProvider default to the global ones. A global
-	// provider that is installed later takes effect on the next connection.
-	TracerProvider oteltrace.TracerProvider
-	MeterProvider  metric.MeterProvider
-
-	// TraceOneIn offers only one call in n to the tracer and the Hook, besides
-	// those whose caller has a sampled span. Unlike a sampler, it costs the other
-	// calls nothing. It chooses by the XID, so two ends choose the same calls.
-	// The default is 1, and [TraceNone] chooses none.
-	TraceOneIn int
-
-	// MethodName names a procedure in spans and metrics, such as "nfs3/READ".
-	// It returns "" for one that it does not know. A client then uses the
-	// numbers, and a server "_OTHER". It must not block.
-	MethodName func(program, version, procedure uint32) string
-
-	// Logger gets connection events, failed completions and, with a Recorder,
-	// calls that hang, at a limited rate. The default is to log nothing.
-	Logger *slog.Logger
-
-	// OperationName names the main operation of a call that has several, as
-	// nfsbind.OperationName does for an NFSv4 COMPOUND, or returns "". It gets a
-	// peer's bytes without their payloads. It must not block or keep them, and
-	// its names must come from a small set.
-	OperationName func(call []byte) string
-
-	// Recorder, if set, notes every call and completion. A call that turns out
-	// slow, failed, cancelled or resent is then traced afterwards, whatever
-	// TraceOneIn chose. The tracer's sampler must be parent-based for that.
-	Recorder *trace.Recorder
-
-	// Hook, if set, gets the record of each call that is traced. It needs no
-	// TracerProvider.
-	Hook trace.Hook
-
-	// Propagate makes one trace of a call's two ends, if the peer asks for that
-	// too. Each of the client's Sends then has 32 bytes less room. Any other
-	// peer sees plain RFC 8166, and so does every peer over TCP.
-	Propagate bool
-
-	// Lossless makes new calls wait when the tracer or the Hook falls behind.
-	// The default is to drop their records, and count that in
-	// [Stats.TelemetryDropped]. Even with Lossless, that happens once 131,072 are
-	// queued, as they can be by callbacks and by calls that time out meanwhile.
-	Lossless bool
-}
-
-// TraceNone, as [Telemetry.TraceOneIn], leaves only the calls that the Recorder
-// keeps and those whose caller has a sampled span.
-const TraceNone = -1
-
-func (t *Telemetry) check() error {
-	if err := (*observe.Settings)(t).Check(); err != nil {
-		return fmt.Errorf("xprt: %w", err)
-	}
-	return nil
 }
 
 const (

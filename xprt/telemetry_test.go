@@ -206,7 +206,7 @@ func TestFigures(t *testing.T) {
 		return total(&collected, "rpcrdma.connection.calls") == 10
 	})
 
-	is, backward := attribute.String, trace.BackwardKey.Bool(true)
+	is, backward := attribute.String, attribute.Bool("rpcrdma.backward", true)
 	client, long := is("rpcrdma.role", "client"), []attribute.KeyValue{is("rpc.method", "test/LONG"), is("nfs.operation.name", "OP")}
 	for i, tc := range [][2]int64{
 		{total(&collected, "rpc.client.call.duration", is("rpc.status_code", "SYSTEM_ERR"), is("server.address", "127.0.0.1")), 1},

@@ -197,7 +197,7 @@ func testRecorderKeepsWhatStandsOut(e *env) {
 	if names := childNames(spans, s); !slices.Equal(names, []string{"post_send", "wc_receive"}) {
 		e.Errorf("the slow call has the children %q", names)
 	}
-	if served := callSpans(serverSpans)[xidOf(slowCall.Msg)]; served == nil || attr(served, trace.HandlerKey).AsInt64() == 0 {
+	if served := callSpans(serverSpans)[xidOf(slowCall.Msg)]; served == nil || attr(served, "rpcrdma.handler_ns").AsInt64() == 0 {
 		e.Errorf("the server kept %v", served)
 	}
 }
@@ -241,7 +241,7 @@ func TestFailedConnectionHasItsLastCompletions(t *testing.T) {
 	e.eventually("the connection has ended", func() bool { return c.Stats().Connections == 0 })
 	c.Close()
 	ended := spans.Ended()
-	if len(ended) != 1 || ended[0].Name() != trace.ConnectionSpan {
+	if len(ended) != 1 || ended[0].Name() != "rpcrdma.connection" {
 		t.Fatalf("got %v", ended)
 	}
 	var events []string

@@ -1,57 +1,59 @@
-package observe
+package observe_test
 
 import (
-	"context"
 	"log/slog"
 	"testing"
 
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/trace"
-	"github.com/xprtrdma/xprtrdma/verbs"
-	"github.com/xprtrdma/xprtrdma/verbs/memlink"
+	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 )
 
-// BenchmarkSmallCall takes the steps of a small call at both ends, with no
-// transport, for calls that arrive in batches of 16.
-func BenchmarkSmallCall(b *testing.B) {
+// BenchmarkCost makes calls at depth 32 on iwarp, with each level of telemetry at
+// both ends. Nothing polls, so with -cpu 1 the instructions of two runs of
+// different lengths give the cost of a call.
+func BenchmarkCost(b *testing.B) {
 	meters := sdkmetric.NewMeterProvider(sdkmetric.WithReader(sdkmetric.NewManualReader()))
-	for name, s := range map[string]Settings{
-		"recorder": {Recorder: trace.NewRecorder(nil)},
-		"metrics":  {Recorder: trace.NewRecorder(nil), MeterProvider: meters},
+	recorder, logger := trace.NewRecorder(nil), slog.New(slog.DiscardHandler)
+	levels := map[string]xprt.Telemetry{
+		"none":     {},
+		"recorder": {Recorder: recorder, Logger: logger},
+		"metrics":  {MeterProvider: meters, Durations: new(xprt.Durations)},
+		"plain":    {MeterProvider: meters},
+		"all": {
+			Recorder: recorder, Logger: logger, MeterProvider: meters, Durations: new(xprt.Durations),
+			TracerProvider: sdktrace.NewTracerProvider(), TraceOneIn: 1000, OperationName: nfsbind.OperationName,
+		},
+	}
+	for name, cfg := range map[string]load.Config{
+		"async":    {Async: true},
+		"blocking": {},
+		"chunks":   {Async: true, Procedure: testprog.Source, Size: 16 << 10},
 	} {
-		b.Run(name, func(b *testing.B) {
-			s.Logger, s.MethodName = slog.New(slog.DiscardHandler), func(_, _, _ uint32) string { return "NULL" }
-			s.OperationName = func([]byte) string { return "" }
-			open := func(role Role) *Conn {
-				o := New(s, Source{Role: role, Addr: "server:1"})
-				b.Cleanup(func() { o.Close(context.Background()) })
-				return o.Open(verbs.Info{Provider: memlink.New()}, new(Counters))
-			}
-			client, server := open(Client), open(Server)
-			call, reply := new(rpcmsg.Call).Append(nil), rpcmsg.AppendAccepted(nil, 0, rpcmsg.Success)
-			send, receive, wr, wc := trace.Completion{Kind: trace.Send}, trace.Completion{Kind: trace.Receive}, new(verbs.SendWR), new(verbs.WC)
-			for i := 0; b.Loop(); i++ {
-				wc.Flags = verbs.Followed
-				if i%16 == 0 {
-					wc.Flags = 0
-				}
-				made := client.o.Call(context.Background(), call, len(call))
-				made.Sending(client, 0)
-				client.Posted(made.Hold(), &send, wr)
-
-				served := server.Serve(0, call, len(call), 0, nil)
-				server.Completion(served, &receive, wc)
-				served.Handling(true)
-				served.Replied(reply, len(reply))
-				server.Posted(served.Hold(), &send, wr)
-				served.End(nil)
-
-				client.Completion(made, &receive, wc)
-				made.Replied(reply, len(reply))
-				made.End(nil)
-			}
-		})
+		for level, telemetry := range levels {
+			b.Run(name+"/"+level, func(b *testing.B) {
+				telemetry.MethodName = testprog.MethodName
+				provider := iwarp.New(&iwarp.Config{NoPolling: true})
+				l, err := xprt.Listen(b.Context(), provider, "127.0.0.1:0")
+				check(b, err)
+				server := &xprt.Server{Handler: new(testprog.Handler), Telemetry: telemetry}
+				go func() { _ = server.Serve(l) }()
+				defer server.Close()
+				client, err := xprt.Dial(b.Context(), provider, l.Info().LocalAddr.String(), &xprt.Config{Telemetry: telemetry})
+				check(b, err)
+				defer client.Close()
+				cfg.Depth, cfg.Count = 32, int64(b.N)
+				b.ReportAllocs()
+				b.ResetTimer()
+				_, err = load.Run(b.Context(), client, cfg)
+				check(b, err)
+			})
+		}
 	}
 }

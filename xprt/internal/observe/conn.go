@@ -6,9 +6,13 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"sync/atomic"
 
+	"go.opentelemetry.io/otel/attribute"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -18,29 +22,36 @@ import (
 type Conn struct {
 	*Counters
 
-	o              *Observer
-	described      *trace.Conn
-	sendCQ, recvCQ uint32
-	span           oteltrace.Span // nil unless it is sampled
-	seed           uint64         // the client's, if both ends propagate
-	acceptance     string         // what a server answers to an offer to propagate
-	flushed        bool           // a flush has been logged
+	o     *Observer
+	plain *detail // of its ordinary calls
+	lane  uint16  // in the recorder
 
-	batch batchClock
+	// servesBatches says that Serve uses batch too, without the lock.
+	servesBatches bool
+	batch         batchClock
 
-	connected      bool
-	opened, closed trace.Time
-	err            error // why it closed, if it failed
+	watched atomic.Bool // it has had a call since the Observer last looked
+	tally   tally
+	path    path
 
-	totals totals // guarded by the lock of the Observer's meters
+	span       oteltrace.Span // nil unless it is sampled
+	seed       uint64         // the client's, if both ends propagate
+	acceptance string         // what a server answers to an offer to propagate
+	flushed    bool           // a flush has been logged
+
+	opened, closed int64
 }
 
-// Open starts observing a connection, whose counts go to counters. It runs the
+// Open starts observing a queue pair, whose counts go to counters. It runs the
 // application's sampler, so no lock may be held.
 func (o *Observer) Open(info verbs.Info, counters *Counters) *Conn {
-	described := &trace.Conn{Provider: info.Provider.Name(), Registration: info.Registration, LocalAddr: info.LocalAddr, RemoteAddr: info.RemoteAddr}
-	return o.open(&Conn{Counters: counters, described: described, sendCQ: info.SendCQ, recvCQ: info.RecvCQ})
+	c := &Conn{Counters: counters, servesBatches: o.serves}
+	c.plain = &detail{conn: (*trace.Conn)(flight.ConnOf(info)), sendCQ: info.SendCQ, recvCQ: info.RecvCQ}
+	return o.open(c)
 }
+
+// Watch makes the connection read the network's counters from qp.
+func (c *Conn) Watch(qp verbs.QP) { c.path.counted = countersOfQP(qp) }
 
 // OpenTCP is Open and Connected for a connection that has no work requests.
 func (o *Observer) OpenTCP(conn net.Conn) *Conn {
@@ -50,18 +61,20 @@ func (o *Observer) OpenTCP(conn net.Conn) *Conn {
 		}
 		return ap
 	}
-	c := o.open(&Conn{described: &trace.Conn{Provider: "tcp", LocalAddr: addrPort(conn.LocalAddr()), RemoteAddr: addrPort(conn.RemoteAddr())}})
-	c.Connected()
+	c := &Conn{plain: &detail{conn: &trace.Conn{Provider: "tcp", LocalAddr: addrPort(conn.LocalAddr()), RemoteAddr: addrPort(conn.RemoteAddr())}}}
+	c.path.counted = countersOfTCP(conn)
+	o.open(c).Connected()
 	return c
 }
 
 func (o *Observer) open(c *Conn) *Conn {
-	c.o, c.opened = o, trace.Now()
-	if c.described.Server = o.source.Addr; o.serves && c.described.LocalAddr.IsValid() {
-		c.described.Server = c.described.LocalAddr.String()
+	c.o, c.opened, c.lane = o, flight.Now(), c.described().Lane()
+	c.path.latest.at, c.described().Server = c.opened, o.source.Addr
+	if local := c.described().LocalAddr; o.serves && local.IsValid() {
+		c.described().Server = local.String()
 	}
 	if o.threshold == 0 {
-		o.tracing.Store(true) // there is no span to find out by, and hardly a call reaches the tracer
+		o.tracing.Store(true) // There is no span to find out by, and hardly a call reaches the tracer.
 	} else {
 		o.exportWith("TracerProvider", func() {
 			span := oteltrace.SpanFromContext(c.startSpan(context.Background()))
@@ -72,19 +85,31 @@ func (o *Observer) open(c *Conn) *Conn {
 			}
 		})
 	}
-	o.guard("MeterProvider", func() { o.timing.Store(o.meters.enabled()) })
+	o.guard("MeterProvider", func() { o.timing.Store(o.settings.Durations != nil || o.meters.enabled()) })
+	o.busy.Store(o.exporting() || o.observesAll())
 	return c
+}
+
+func (c *Conn) described() *flight.Conn { return (*flight.Conn)(c.plain.conn) }
+
+// attributes returns those of the connection's span and of its series.
+func (c *Conn) attributes() []attribute.KeyValue {
+	if c.o.serves {
+		return c.described().Attributes()
+	}
+	return c.described().AppendLocal(c.described().Attributes())
 }
 
 // Connected notes that the connection's handshake has succeeded.
 func (c *Conn) Connected() {
-	if c.closed != 0 {
-		return
+	if c.closed == 0 {
+		c.o.addConn(c)
 	}
-	c.connected = true
-	c.o.connections.Add(1)
-	c.o.meters.open(c)
 }
+
+// ReadNetwork reads the network's counters. Those of a socket go with it, so the
+// owner of a TCP connection calls this just before closing that.
+func (c *Conn) ReadNetwork() { c.path.read(0) }
 
 // Close ends the connection's span. err is nil if it ended in good order.
 func (c *Conn) Close(err error) {
@@ -92,32 +117,30 @@ func (c *Conn) Close(err error) {
 	if c.closed != 0 {
 		return
 	}
-	c.closed, c.err = trace.Now(), err
-	if c.connected {
-		o.connections.Add(-1)
-		o.meters.close(c)
-	}
-	if c.span != nil || err != nil && o.settings.Recorder != nil && o.tracing.Load() {
-		o.queueExport(export{conn: c}, o.exportLimit(false, trace.Failed))
+	c.closed = flight.Now()
+	o.removeConn(c)
+	if c.span != nil || err != nil && o.ring != nil && o.tracing.Load() {
+		o.queueExport(func() { c.endSpan(err) }, o.exportLimit(false, trace.Failed))
 	}
 }
 
 func (c *Conn) peer() slog.Attr {
-	if !c.described.RemoteAddr.IsValid() {
-		return slog.String("peer", cmp.Or(c.described.Server, "unknown"))
+	if addr := c.described().RemoteAddr; addr.IsValid() {
+		return slog.String("peer", addr.String())
 	}
-	return slog.String("peer", c.described.RemoteAddr.String())
+	return slog.String("peer", cmp.Or(c.described().Server, "unknown"))
 }
 
 // Aside returns a Record for work requests that belong to no call, which the
 // caller releases. It is nil unless the connection is traced.
 func (c *Conn) Aside() *Record {
 	o := c.o
-	if c.span == nil && (o.settings.Hook == nil || o.threshold == 0) || c.closed != 0 {
+	hooked := o.settings.Hook != nil && o.threshold > 0
+	if c.span == nil && !hooked || c.closed != 0 {
 		return nil
 	}
 	r := o.records.Get().(*Record)
-	r.conn, r.span, r.recording, r.traced, r.detailed = c, c.span, c.span != nil, true, true
+	r.conn, r.span, r.traced, r.detailed = c, c.span, true, true
 	r.holds.Store(1)
 	return r
 }
@@ -127,34 +150,19 @@ func (c *Conn) Aside() *Record {
 // holding it for [Conn.Completion]. Otherwise it lets go of r and returns nil,
 // since a silent request may not be heard of again for a long time.
 func (c *Conn) Posted(r *Record, req *trace.Completion, wr *verbs.SendWR) *Record {
-	if r == nil && c.o.settings.Recorder == nil {
+	if r == nil && c.o.ring == nil {
 		return nil
 	}
-	return c.posted(r, req, wr)
+	return r.posted(c, req, wr)
 }
 
-func (c *Conn) posted(r *Record, req *trace.Completion, wr *verbs.SendWR) *Record {
-	silent := wr.Flags&verbs.Signaled == 0
-	if r == nil {
-		req.CID, req.Posted = wr.CID, trace.Now()
-		if silent {
-			alone := *req
-			alone.Silent = true
-			c.recordAlone(&alone)
-		}
-		return nil
+func (c *Conn) postedAlone(req *trace.Completion, wr *verbs.SendWR) {
+	req.CID, req.Posted = wr.CID, trace.Time(flight.Now())
+	if wr.Flags&verbs.Signaled == 0 {
+		alone := *req
+		alone.Silent = true
+		c.recordAlone(&alone)
 	}
-	r.mu.Lock()
-	if !silent {
-		req.Posted = r.clock(r.traced)
-		r.mu.Unlock()
-		return r
-	}
-	posted := r.add(c, req)
-	posted.CID, posted.Posted, posted.Silent = wr.CID, r.clock(false), true
-	r.mu.Unlock()
-	r.Release()
-	return nil
 }
 
 // Completion counts and traces one work completion, of the request that req
@@ -162,75 +170,43 @@ func (c *Conn) posted(r *Record, req *trace.Completion, wr *verbs.SendWR) *Recor
 func (c *Conn) Completion(r *Record, req *trace.Completion, wc *verbs.WC) {
 	c.count(Outcome{req.Kind, wc.Status}, 1)
 	switch {
-	case r != nil && r.detailed:
+	case r != nil:
 		r.completed(c, req, wc)
-	case c.o.settings.Recorder != nil:
+	case c.o.ring != nil:
 		done := *req
-		fillIn(&done, wc, c.batch.now())
+		(*spans.Request)(&done).Complete(wc, c.batch.now())
 		c.recordAlone(&done)
 	}
-	if wc.Flags&verbs.Followed == 0 || wc.Status != verbs.StatusSuccess {
+	if wc.Flags&verbs.Followed == 0 {
 		c.batch.reuses = 0
 	}
 	if wc.Status != verbs.StatusSuccess {
+		c.batch.reuses = 0
 		c.logFailure(req.Kind, wc)
-	}
-}
-
-func (r *Record) completed(c *Conn, req *trace.Completion, wc *verbs.WC) {
-	r.mu.Lock()
-	done, receive := r.add(c, req), req.Kind == trace.Receive && r.hasCall
-	switch {
-	case receive && r.call.Served: // this Receive began the call
-	case r.traced:
-		r.clock(true)
-	default:
-		r.latest = max(r.latest, c.batch.now())
-	}
-	if receive {
-		done.Posted = r.sent
-	}
-	fillIn(done, wc, r.latest)
-	r.mu.Unlock()
-}
-
-// fillIn adds to a request's description what its completion says.
-func fillIn(done *trace.Completion, wc *verbs.WC, now trace.Time) {
-	done.CID, done.Status, done.Completed = wc.CID, wc.Status, now
-	if wc.Status != verbs.StatusSuccess {
-		return
-	}
-	done.Emulated = wc.Flags&verbs.Emulated != 0
-	if done.Kind == trace.Receive {
-		done.Bytes = uint32(wc.Len)
-	}
-	if wc.Flags&verbs.WithInv != 0 {
-		done.Invalidated = wc.InvalidatedKey
 	}
 }
 
 // A batchClock reads the clock once for a few completions that a provider
 // delivers one straight after another, since a reading is the dearest part of
-// recording a call. It belongs to the completion
-// handlers, which run one at a time.
+// recording a call. Only the completion handlers change it, and they run one at a time.
 type batchClock struct {
-	latest trace.Time
+	latest int64
 	reuses int // how many more completions latest will do for
 }
 
-func (b *batchClock) now() trace.Time {
+func (b *batchClock) now() int64 {
 	if b.reuses > 0 {
 		b.reuses--
 	} else {
-		b.latest, b.reuses = trace.Now(), 7
+		b.latest, b.reuses = flight.Now(), 7
 	}
 	return b.latest
 }
 
 // recordAlone puts a request in the recorder without a call.
 func (c *Conn) recordAlone(req *trace.Completion) {
-	if recorder := c.o.settings.Recorder; recorder != nil {
-		recorder.Add(c.described, nil, *req)
+	if c.o.ring != nil {
+		c.o.ring.AddAlone(c.lane, c.plain, *req)
 	}
 }
 
@@ -245,7 +221,7 @@ func (c *Conn) logFailure(kind trace.Kind, wc *verbs.WC) {
 	}
 	c.o.Log(level, "work request failed", c.peer(),
 		slog.String("kind", kind.String()),
-		slog.String(string(trace.StatusKey), wc.Status.String()),
-		slog.Uint64(string(trace.QueueIDKey), uint64(wc.CID.Queue)),
-		slog.Uint64(string(trace.CompletionIDKey), uint64(wc.CID.Completion)))
+		slog.String(string(flight.StatusKey), wc.Status.String()),
+		slog.Uint64(string(flight.QueueIDKey), uint64(wc.CID.Queue)),
+		slog.Uint64(string(flight.CompletionIDKey), uint64(wc.CID.Completion)))
 }

@@ -30,7 +30,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -84,7 +84,7 @@ func (s set) addKeys(attributes []attribute.KeyValue) {
 
 // addMatches adds the form's group, wherever it matches in the library's source.
 func (s set) addMatches(t *testing.T, form string) {
-	for _, dir := range []string{".", "../..", "../../../trace", "../../drc"} {
+	for _, dir := range []string{".", "../..", "../../../trace", "../../../internal/flight", "../../../internal/spans", "../../drc"} {
 		paths, err := filepath.Glob(dir + "/*.go")
 		check(t, err)
 		for _, path := range slices.DeleteFunc(paths, func(p string) bool { return strings.HasSuffix(p, "_test.go") }) {
@@ -132,6 +132,8 @@ func TestDocsListWhatIsEmitted(t *testing.T) {
 		}
 		metrics[m.Name+" | "+kind+" | "+m.Unit] = true
 	}
+	// Whether these have points depends on the network.
+	metrics["rpcrdma.connection.network | counter | {packet}"], metrics["rpcrdma.connection.round_trip | level | ns"] = true, true
 	spans.addMatches(t, `"(wc_\w+)"`)
 	attributes.addMatches(t, `attribute\.Key\("(.+?)"\)`)
 	messages.addMatches(t, `\.Log\((?:slog\.Level\w+|level), "(.+?)"`)
@@ -142,16 +144,20 @@ func TestDocsListWhatIsEmitted(t *testing.T) {
 	for heading, emitted := range map[string]set{"Spans": spans, "Attributes": attributes, "Metrics": metrics, "Log": messages} {
 		_, section, _ := strings.Cut(string(text), "\n## "+heading+"\n")
 		section, _, _ = strings.Cut(section, "\n## ")
-		form := "(?m)^\\| (`.+?`)"
-		if heading == "Metrics" {
-			form = "(?m)^\\| (`.+?` \\| \\w+ \\| `.+?`)"
-		}
-		for _, m := range regexp.MustCompile(form).FindAllStringSubmatch(section, -1) {
-			name := strings.ReplaceAll(m[1], "`", "")
-			if !emitted[name] {
-				t.Errorf("%s: the docs list %q, which the code lacks", heading, name)
+		for line := range strings.Lines(section) {
+			if !strings.HasPrefix(line, "| `") {
+				continue
 			}
-			delete(emitted, name)
+			cells := strings.Split(strings.ReplaceAll(line, "`", ""), " | ")
+			for name := range strings.SplitSeq(cells[0][len("| "):], ", ") {
+				if heading == "Metrics" {
+					name += " | " + cells[1] + " | " + cells[2]
+				}
+				if !emitted[name] {
+					t.Errorf("%s: the docs list %q, which the code lacks", heading, name)
+				}
+				delete(emitted, name)
+			}
 		}
 		if len(emitted) > 0 {
 			t.Errorf("%s: the docs lack %q", heading, slices.Sorted(maps.Keys(emitted)))

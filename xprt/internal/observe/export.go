@@ -1,6 +1,7 @@
 package observe
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -9,6 +10,8 @@ import (
 	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -36,11 +39,19 @@ const (
 	lastFlushes     = 8
 )
 
-// An export is a Record for the tracer and the hook, or else a connection that
-// has ended.
-type export struct {
-	record *Record
-	conn   *Conn
+// exporting reports whether there is a hook or a tracer to take records.
+func (o *Observer) exporting() bool { return o.settings.Hook != nil || o.tracing.Load() }
+
+// takesTraced reports whether a call that head sampling has chosen can be exported.
+func (o *Observer) takesTraced() bool {
+	if !o.exporting() {
+		return false
+	}
+	if o.exports.Len() >= o.exportLimit(true, trace.Ordinary) {
+		o.exports.Dropped.Add(1)
+		return false
+	}
+	return true
 }
 
 // exportLimit is the queue's length from which a record is dropped.
@@ -56,12 +67,24 @@ func (o *Observer) exportLimit(hasCall bool, kept trace.Reason) int {
 	return maxSampled
 }
 
-func (o *Observer) queueExport(e export, limit int) bool {
-	queued := o.exports.Put(e, limit)
+// queueExport has f run in the background, where it may call the tracer and the hook.
+func (o *Observer) queueExport(f func(), limit int) {
+	o.exports.Put(f, limit)
 	if o.settings.Lossless && o.exports.Len() >= backlog {
 		o.behind.Store(true)
 	}
-	return queued
+}
+
+func (o *Observer) export(queued []func()) {
+	for _, f := range queued {
+		o.exportWith("TracerProvider", f)
+	}
+}
+
+func (o *Observer) exportWith(what string, f func()) {
+	if !o.guard(what, f) {
+		o.exports.Dropped.Add(1)
+	}
 }
 
 // Backlogged reports whether new calls must wait, because the settings are
@@ -90,85 +113,100 @@ func (o *Observer) waitWhileExporting(ctx context.Context) {
 	}
 }
 
-func (o *Observer) export(items []export) {
-	for _, e := range items {
-		if r := e.record; r == nil {
-			o.exportWith("TracerProvider", e.conn.endSpan)
-		} else {
-			r.export()
-			r.free()
-		}
+// queueExport copies a finished record for the tracer and the hook, if they want it.
+func (r *Record) queueExport() {
+	o, d := r.o, r.detail()
+	switch {
+	case r.method == nil && len(r.others) == 0:
+		return
+	case r.traced:
+	case d.kept == trace.Ordinary || !o.exporting():
+		return
 	}
-}
-
-func (o *Observer) exportWith(what string, f func()) {
-	if !o.guard(what, f) {
-		o.exports.Dropped.Add(1)
-	}
-}
-
-// export gives a finished record to the tracer and the hook.
-func (r *Record) export() {
-	o, record := r.o, &trace.Record{Conn: r.conn.described, Call: r.callOrNil(), Completions: r.completions}
-	ctx := r.Context(context.Background())
-	o.exportWith("TracerProvider", func() {
-		recording := r.recording
-		if !recording && r.call.Kept != trace.Ordinary && o.tracing.Load() {
-			parent := r.caller
-			if !parent.IsValid() && !r.call.Backward {
-				parent = parent.WithTraceID(sharedTraceID(r.conn.seed, r.call.XID))
+	record, ctx := d.Record(&r.entry, r.others), r.Context(context.Background())
+	started, caller, seed := r.span, r.caller, r.conn.seed
+	o.queueExport(func() {
+		o.exportWith("TracerProvider", func() {
+			switch {
+			case started != nil && started.IsRecording():
+				spans.End(ctx, o.tracer, &record)
+			case d.kept != trace.Ordinary && o.tracing.Load():
+				ctx = o.traceKept(&record, caller, seed)
 			}
-			ctx = startLate(parent, func(ctx context.Context) context.Context { return record.StartSpan(ctx, o.tracer) })
-			recording = oteltrace.SpanFromContext(ctx).IsRecording()
+		})
+		if o.settings.Hook != nil {
+			o.exportWith("Hook", func() { o.settings.Hook(ctx, &record) })
 		}
-		if recording {
-			record.EndSpan(ctx, o.tracer)
-		}
-	})
-	if o.settings.Hook != nil {
-		o.exportWith("Hook", func() { o.settings.Hook(ctx, record) })
+	}, o.exportLimit(r.method != nil, d.kept))
+}
+
+// traceKept makes the spans of a call that had none while it ran.
+func (o *Observer) traceKept(record *trace.Record, caller oteltrace.Span, seed uint64) context.Context {
+	parent := keptParent(caller, record.Call.Kept)
+	if !parent.IsValid() && !record.Call.Backward {
+		parent = parent.WithTraceID(sharedTraceID(seed, record.Call.XID))
 	}
+	ctx := startLate(parent, func(ctx context.Context) context.Context { return spans.Start(ctx, o.tracer, record.Call) })
+	if oteltrace.SpanFromContext(ctx).IsRecording() {
+		spans.End(ctx, o.tracer, record)
+	}
+	return ctx
 }
 
 func (c *Conn) startSpan(ctx context.Context, opts ...oteltrace.SpanStartOption) context.Context {
-	opts = append(opts, oteltrace.WithTimestamp(c.opened.Wall()), oteltrace.WithAttributes(c.described.Attributes()...))
-	ctx, _ = c.o.tracer.Start(ctx, trace.ConnectionSpan, opts...)
+	opts = append(opts, oteltrace.WithTimestamp(flight.Wall(c.opened)), oteltrace.WithAttributes(c.attributes()...))
+	ctx, _ = c.o.tracer.Start(ctx, flight.ConnectionSpan, opts...)
 	return ctx
 }
 
 // endSpan ends the span of a connection that has closed. One that failed gets a
 // span even if it was not sampled, provided that there is a recorder.
-func (c *Conn) endSpan() {
+func (c *Conn) endSpan(err error) {
 	span := c.span
 	if span == nil {
 		span = oteltrace.SpanFromContext(startLate(oteltrace.SpanContext{}, func(ctx context.Context) context.Context {
 			return c.startSpan(ctx, oteltrace.WithAttributes(trace.KeptKey.String(trace.Failed.String())))
 		}))
 	}
-	if c.err != nil {
-		span.SetAttributes(semconv.ErrorTypeKey.String(c.o.source.ErrorType(c.err)))
-		span.SetStatus(codes.Error, c.err.Error())
-		for _, last := range c.lastCompletions() {
-			span.AddEvent(last.Name(), oteltrace.WithTimestamp(max(last.Posted, last.Completed).Wall()), oteltrace.WithAttributes(last.Attributes()...))
+	span.SetAttributes(spans.AppendNetwork(nil, c.path.read(readingsApart))...)
+	if err != nil {
+		span.SetAttributes(semconv.ErrorTypeKey.String(c.o.source.ErrorType(err)))
+		span.SetStatus(codes.Error, err.Error())
+		for _, last := range c.lastRequests() {
+			span.AddEvent(last.Name(), oteltrace.WithTimestamp(flight.Wall(last.Last())), oteltrace.WithAttributes(last.Attributes()...))
 		}
 	}
-	span.End(oteltrace.WithTimestamp(c.closed.Wall()))
+	span.End(oteltrace.WithTimestamp(flight.Wall(c.closed)))
 }
 
-func (c *Conn) lastCompletions() []trace.Completion {
-	if c.o.settings.Recorder == nil || c.described.Provider == "tcp" {
+// lastRequests searches the recorder for the connection's last work requests.
+func (c *Conn) lastRequests() (found []spans.Request) {
+	if c.o.ring == nil || c.Counters == nil {
 		return nil
 	}
 	if _, ok := c.o.autopsies.Allow(time.Now()); !ok {
 		return nil
 	}
+	// A call that was sent again is recorded with its last connection.
+	records := c.o.ring.Records(func(source flight.Source[trace.Record, trace.Completion]) bool {
+		d, ok := source.(*detail)
+		return ok && (d.conn == c.plain.conn || d.resends > 0)
+	})
+	for _, record := range append(records, c.o.callsInFlight()...) {
+		for _, req := range record.Completions {
+			if req.CID.Queue == c.plain.sendCQ || req.CID.Queue == c.plain.recvCQ {
+				found = append(found, spans.Request(req))
+			}
+		}
+	}
+	slices.SortStableFunc(found, func(a, b spans.Request) int { return cmp.Compare(a.Last(), b.Last()) })
 	flushes := 0
-	all := slices.DeleteFunc(c.o.settings.Recorder.Completions(c.sendCQ, c.recvCQ), func(last trace.Completion) bool {
-		if last.Status != verbs.StatusFlushed {
+	found = slices.DeleteFunc(found, func(req spans.Request) bool {
+		if req.Status != verbs.StatusFlushed {
 			return false
 		}
 		flushes++
 		return flushes > lastFlushes
 	})
-	return all[max(len(all)-lastCompletions, 0):]
+	return found[max(len(found)-lastCompletions, 0):]
 }

@@ -6,16 +6,18 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 )
 
 const (
-	// maxMethods bounds the names that spans and metrics can have.
+	// maxMethods bounds the names that spans and metrics can have, and apart from
+	// that the procedures with no name that are remembered.
 	maxMethods = 1024
 
-	// otherMethod is the semantic conventions' name for a method that is not known.
-	otherMethod = "_OTHER"
+	// other is the semantic conventions' name for a value that is not known.
+	other = "_OTHER"
 )
 
 // A methodKey is what tells one kind of call from another.
@@ -27,41 +29,45 @@ type methodKey struct {
 
 // A method holds what is worked out once for each kind of call.
 type method struct {
-	methodKey
-	name string
-	measured
+	flight.Method
+	isNFS bool
+	slot  uint32 // for small caches
+
+	// measuredAs is the method itself, or the one that stands for all with no name.
+	measuredAs *method
 }
 
 type methods struct {
 	// recent spares most calls the lock and the map.
-	recent [32]atomic.Pointer[method]
+	recent [64]atomic.Pointer[method]
 
-	mu    sync.Mutex
-	known map[methodKey]*method
+	mu             sync.Mutex
+	known          map[methodKey]*method
+	named, unnamed int              // how many of each are known
+	others         map[bool]*method // by Served
 }
 
 // method returns the kind of a call. It runs the application's functions that
 // name calls, so no lock may be held.
-func (o *Observer) method(id rpcmsg.Method, call []byte, served bool) *method {
-	key, slot := methodKey{Method: id, served: served}, id.Procedure+id.Program
+func (o *Observer) method(call []byte, served bool) *method {
+	id, operation := rpcmsg.MethodOf(call), ""
+	slot := id.Procedure + id.Program
 	if o.settings.OperationName != nil {
-		var err error
-		if key.operation, err = o.operationName(call); err != nil {
-			o.Log(slog.LevelError, "telemetry panicked", slog.String("in", "OperationName"), slog.String("cause", err.Error()))
-		} else if op := key.operation; op != "" {
-			slot += uint32(len(op)) + 3*uint32(op[0])
+		if operation = o.operationName(call); operation != "" {
+			slot += uint32(len(operation)) + 3*uint32(operation[0])
 		}
 	}
 	recent := &o.methods.recent[slot%uint32(len(o.methods.recent))]
 	m := recent.Load()
-	if m == nil || m.Method != id || m.served != served || m.operation != key.operation {
-		m = o.findMethod(key)
-		recent.Store(m)
+	if m != nil && m.Served == served && m.Operation == operation && id == (rpcmsg.Method{Program: m.Program, Version: m.Version, Procedure: m.Procedure}) {
+		return m
 	}
+	m = o.findMethod(methodKey{id, operation, served}, slot)
+	recent.Store(m)
 	return m
 }
 
-func (o *Observer) findMethod(key methodKey) *method {
+func (o *Observer) findMethod(key methodKey, slot uint32) *method {
 	t := &o.methods
 	t.mu.Lock()
 	m := t.known[key]
@@ -69,39 +75,52 @@ func (o *Observer) findMethod(key methodKey) *method {
 	if m != nil {
 		return m
 	}
-	name, err := o.methodName(key.Method)
-	if err != nil {
-		o.Log(slog.LevelError, "MethodName panicked", slog.String("cause", err.Error()))
+	m = &method{isNFS: hasNFSStatus(key.Method), slot: slot, Method: flight.Method{
+		Program: key.Program, Version: key.Version, Procedure: key.Procedure,
+		Name: o.methodName(key.Method), Operation: key.operation, Served: key.served, Backward: key.served != o.serves,
+	}}
+	if m.Name == "" && !key.served { // What a peer chooses must not become a name.
+		m.Name = fmt.Sprintf("%d.%d/%d", key.Program, key.Version, key.Procedure)
 	}
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
-	case len(t.known) >= maxMethods || name == "" && key.served:
-		// A peer chooses the numbers, so they must not become names. The
-		// procedure of this key is one that no program has.
-		key, name = methodKey{Method: rpcmsg.Method{Procedure: ^uint32(0)}, served: key.served}, otherMethod
-	case name == "":
-		name = fmt.Sprintf("%d.%d/%d", key.Program, key.Version, key.Procedure)
+	case t.known[key] != nil:
+		return t.known[key]
+	case m.Name != "" && t.named < maxMethods:
+		t.named++
+		m.measuredAs, t.known[key] = m, m
+		return m
+	case t.unnamed < maxMethods:
+		t.unnamed++
+		t.known[key] = m
 	}
-	if t.known == nil {
-		t.known = map[methodKey]*method{}
+	if t.others[m.Served] == nil {
+		t.others[m.Served] = &method{Method: flight.Method{Name: other, Served: m.Served, Backward: m.Backward}}
 	}
-	if t.known[key] == nil {
-		t.known[key] = &method{methodKey: key, name: name}
-	}
-	return t.known[key]
+	m.Name, m.measuredAs = other, t.others[m.Served]
+	return m
 }
 
-func (o *Observer) methodName(id rpcmsg.Method) (name string, err error) {
+func (o *Observer) methodName(id rpcmsg.Method) (name string) {
 	if o.settings.MethodName == nil {
-		return "", nil
+		return ""
 	}
-	defer contain.Panic(&err)
-	return o.settings.MethodName(id.Program, id.Version, id.Procedure), nil
+	if err := contained(func() { name = o.settings.MethodName(id.Program, id.Version, id.Procedure) }); err != nil {
+		o.Log(slog.LevelError, "MethodName panicked", slog.String("cause", err.Error()))
+	}
+	return name
 }
 
-func (o *Observer) operationName(call []byte) (name string, err error) {
-	defer contain.Panic(&err)
-	return o.settings.OperationName(call), nil
+// operationName does not use guard, since it runs for every call.
+func (o *Observer) operationName(call []byte) string {
+	name, err := func() (name string, err error) {
+		defer contain.Panic(&err)
+		return o.settings.OperationName(call), nil
+	}()
+	if err != nil {
+		o.logPanic("OperationName", err)
+	}
+	return name
 }

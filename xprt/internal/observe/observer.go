@@ -13,30 +13,34 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/metric"
-	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/internal/queue"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 )
 
 // Scope is the instrumentation scope of all spans and metrics.
-const Scope = "github.com/xprtrdma/xprtrdma/xprt"
+const Scope = spans.Scope
 
 // Settings has the fields of xprt.Telemetry, which converts to it.
 type Settings struct {
 	TracerProvider oteltrace.TracerProvider
 	MeterProvider  metric.MeterProvider
+	Durations      *Durations
 	TraceOneIn     int
 	MethodName     func(program, version, procedure uint32) string
 	Logger         *slog.Logger
@@ -99,6 +103,11 @@ type Observer struct {
 	serves   bool // the source is a server
 	tracer   oteltrace.Tracer
 	meters   *meters
+	groups   []*group // those that include it
+
+	// ring is the recorder's memory, or nil. Without one, no call is slow.
+	ring *flight.Ring[trace.Record, trace.Completion]
+	slow time.Duration
 
 	// threshold is what the hash of an XID must be below for its call to be traced.
 	threshold uint64
@@ -106,19 +115,18 @@ type Observer struct {
 	// seed is what a client tells servers that it propagates to. See sharedTraceID.
 	seed uint64
 
-	// unconnected stands for the connection of a call that has none yet.
+	// Each new connection finds out whether a tracer and a meter are listening,
+	// and so whether any call needs a Record.
+	tracing, timing, busy atomic.Bool
+
+	// unconnected stands for the connection of a call that has none.
 	unconnected Conn
 
-	// Each new connection finds out whether a tracer and a meter are listening.
-	tracing, timing atomic.Bool
+	methods methods
+	records sync.Pool
+	watcher watcher
 
-	connections atomic.Int32 // that are open
-
-	methods  methods
-	records  sync.Pool
-	inFlight inFlight
-
-	exports      queue.Queue[export]
+	exports      queue.Queue[func()]
 	behind       atomic.Bool // see Backlogged
 	measurements queue.Queue[measurement]
 	logs         *logqueue.Queue
@@ -126,30 +134,66 @@ type Observer struct {
 	// autopsies limits how often the recorder is searched for a failed
 	// connection's last completions.
 	autopsies logqueue.Limit
+
+	// mu guards the rest. Only the lock of a tally is taken under it.
+	mu            sync.Mutex
+	conns         map[*Conn]bool // that are open
+	closedCalls   table
+	closedNetwork trace.Network
 }
 
 // New returns an Observer, which must be closed.
 func New(s Settings, src Source) *Observer {
-	if s.TracerProvider == nil {
-		s.TracerProvider = otel.GetTracerProvider()
+	o := newObserver(s, src)
+	o.seed, o.conns, o.closedCalls = rand.Uint64()|1, map[*Conn]bool{}, table{}
+	o.methods.known, o.methods.others = map[methodKey]*method{}, map[bool]*method{}
+	o.unconnected.o, o.unconnected.plain = o, &detail{conn: &trace.Conn{Server: src.Addr}}
+	o.busy.Store(o.exporting() || o.observesAll())
+	o.records.New = func() any {
+		r := &Record{o: o}
+		if o.ring != nil {
+			o.watcher.add(r)
+		}
+		return r
+	}
+	if o.ring != nil {
+		o.watcher.unwatch = o.ring.Watch(o.callsInFlight)
 	}
 	if s.MeterProvider == nil {
 		s.MeterProvider = otel.GetMeterProvider()
 	}
-	o := &Observer{settings: s, source: src, serves: src.Role.serves(), seed: rand.Uint64() | 1}
+	o.measurements.Handle, o.measurements.Gather = o.recordEach, 10*time.Millisecond
+	o.meters = metersOf(s.MeterProvider, src.Role)
+	o.groups = []*group{&o.meters.group}
+	if s.Durations != nil {
+		o.groups = append(o.groups, &s.Durations.group)
+	}
+	for _, g := range o.groups {
+		g.admit(o)
+	}
+	return o
+}
+
+// newObserver returns an Observer that can only make spans and log.
+func newObserver(s Settings, src Source) *Observer {
+	if s.TracerProvider == nil {
+		s.TracerProvider = otel.GetTracerProvider()
+	}
+	o := &Observer{settings: s, source: src, serves: src.Role.serves(), slow: math.MaxInt64}
+	o.tracer, o.logs = spans.Tracer(s.TracerProvider), logqueue.New(s.Logger)
 	if s.TraceOneIn >= 0 {
 		o.threshold = (math.MaxUint32 + 1) / uint64(max(s.TraceOneIn, 1))
 	}
-	o.unconnected = Conn{o: o, described: &trace.Conn{Server: src.Addr}}
-	o.tracer = s.TracerProvider.Tracer(Scope, oteltrace.WithSchemaURL(semconv.SchemaURL))
-	o.records.New = func() any { return o.newRecord() }
+	if s.Recorder != nil {
+		o.ring, o.slow = (*flight.Ring[trace.Record, trace.Completion])(s.Recorder), s.Recorder.Slow()
+	}
 	o.exports.Handle, o.exports.Handled, o.exports.Gather = o.export, o.checkBacklog, 2*time.Millisecond
-	o.measurements.Handle, o.measurements.Gather = o.measure, 10*time.Millisecond
-	o.logs = logqueue.New(s.Logger)
-	o.meters = metersOf(s.MeterProvider, src.Role)
-	o.meters.admit(o)
-	o.startWatching()
 	return o
+}
+
+// observesAll reports whether even a call that is not traced needs a Record.
+func (o *Observer) observesAll() bool {
+	return o.ring != nil || o.timing.Load() || o.settings.Propagate
 }
 
 // closeWait is how long Close waits for the application's code.
@@ -160,7 +204,14 @@ const closeWait = time.Second
 // background. If the settings are lossless, it waits for spans for as long as
 // they keep being taken.
 func (o *Observer) Close(ctx context.Context) {
-	o.stopWatching()
+	o.watcher.stop()
+	o.drain(ctx)
+	for _, g := range o.groups {
+		g.retire(o)
+	}
+}
+
+func (o *Observer) drain(ctx context.Context) {
 	if o.settings.Lossless {
 		o.waitWhileExporting(ctx)
 	}
@@ -169,7 +220,76 @@ func (o *Observer) Close(ctx context.Context) {
 	o.measurements.Wait(ctx, 0)
 	o.exports.Wait(ctx, 0)
 	o.logs.Wait(ctx)
-	o.meters.retire(o)
+}
+
+func (o *Observer) addConn(c *Conn) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.conns[c] = true
+}
+
+// removeConn keeps the counts of a connection that has closed.
+func (o *Observer) removeConn(c *Conn) {
+	network := c.path.read(0)
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	delete(o.conns, c)
+	c.tally.addTo(o.closedCalls, true)
+	o.closedNetwork.Retransmits += network.Retransmits
+	o.closedNetwork.SocketDrops += network.SocketDrops
+}
+
+func (o *Observer) openConns() []*Conn {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return slices.Collect(maps.Keys(o.conns))
+}
+
+func (o *Observer) hasConns() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return len(o.conns) > 0
+}
+
+// calls returns the totals of all calls that have ended.
+func (o *Observer) calls() table {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	sum := table{}
+	sum.addAll(o.closedCalls)
+	o.unconnected.tally.addTo(sum, false)
+	for c := range o.conns {
+		c.tally.addTo(sum, false)
+	}
+	return sum
+}
+
+// Network returns what has been counted for all of the source's connections so far.
+func (o *Observer) Network() (retransmits, socketDrops uint64) {
+	o.mu.Lock()
+	sum, conns := o.closedNetwork, slices.Collect(maps.Keys(o.conns))
+	o.mu.Unlock()
+	for _, c := range conns {
+		network := c.path.read(0)
+		sum.Retransmits += network.Retransmits
+		sum.SocketDrops += network.SocketDrops
+	}
+	return sum.Retransmits, sum.SocketDrops
+}
+
+// snapshot returns the source's counters with the Observer's own.
+func (o *Observer) snapshot() *Counters {
+	c := new(Counters)
+	if o.source.Snapshot != nil {
+		c = o.source.Snapshot()
+	}
+	if o.source.Role.overTCP() {
+		c.N[Retransmits], c.N[SocketDrops] = o.Network()
+	}
+	c.N[droppedRecords] = o.exports.Dropped.Load()
+	c.N[droppedMeasurements] = o.measurements.Dropped.Load()
+	c.N[droppedLogs] = o.logs.Dropped()
+	return c
 }
 
 // Dropped counts the traced records, the measurements and the log records that
@@ -188,9 +308,13 @@ func (o *Observer) Log(level slog.Level, msg string, attrs ...slog.Attr) {
 func (o *Observer) guard(what string, f func()) bool {
 	err := contained(f)
 	if err != nil {
-		o.Log(slog.LevelError, "telemetry panicked", slog.String("in", what), slog.String("cause", err.Error()))
+		o.logPanic(what, err)
 	}
 	return err == nil
+}
+
+func (o *Observer) logPanic(what string, err error) {
+	o.Log(slog.LevelError, "telemetry panicked", slog.String("in", what), slog.String("cause", err.Error()))
 }
 
 func contained(f func()) (err error) {

@@ -2,6 +2,7 @@ package observe
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"regexp"
 
@@ -72,8 +73,8 @@ func (r *Record) AppendTrailer(send []byte) []byte {
 	if r != nil && r.span != nil && r.traced {
 		sc = r.span.SpanContext()
 	}
-	if r != nil && !sc.IsSampled() {
-		sc = r.caller
+	if r != nil && r.caller != nil && !sc.IsSampled() {
+		sc = r.caller.SpanContext()
 	}
 	traceID, spanID := sc.TraceID(), sc.SpanID()
 	send = append(append(send, trailerStart...), 0, byte(sc.TraceFlags()), 0, 0)
@@ -89,11 +90,10 @@ func (c *Conn) CutTrailer(send []byte) (message, trailer []byte) {
 	return send, nil
 }
 
-// parseTrailer returns an invalid context for a trailer that is missing, empty
-// or malformed.
-func parseTrailer(trailer []byte) oteltrace.SpanContext {
+// parseTrailer returns the caller's span, or nil for a trailer that is empty or malformed.
+func parseTrailer(trailer []byte) oteltrace.Span {
 	if len(trailer) != TrailerLen || trailer[4] != 0 {
-		return oteltrace.SpanContext{}
+		return nil
 	}
 	sc := oteltrace.NewSpanContext(oteltrace.SpanContextConfig{
 		TraceFlags: oteltrace.TraceFlags(trailer[5]) & (oteltrace.FlagsSampled | oteltrace.FlagsRandom),
@@ -102,9 +102,9 @@ func parseTrailer(trailer []byte) oteltrace.SpanContext {
 		Remote:     true,
 	})
 	if !sc.IsValid() {
-		return oteltrace.SpanContext{}
+		return nil
 	}
-	return sc
+	return oteltrace.SpanFromContext(oteltrace.ContextWithSpanContext(context.Background(), sc))
 }
 
 // sharedTraceID is the trace of a call that had no span while it ran, and gets

@@ -8,11 +8,15 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 )
 
+func infoOf(sendCQ, recvCQ uint32) verbs.Info {
+	return verbs.Info{Provider: memlink.New(), SendCQ: sendCQ, RecvCQ: recvCQ}
+}
+
 // open returns a connection of a new Observer, which the test's end closes.
 func open(t testing.TB, s Settings, role Role) *Conn {
 	o := New(s, Source{Role: role, Addr: "server:1", ErrorType: func(error) string { return "_OTHER" }})
 	t.Cleanup(func() { o.Close(t.Context()) })
-	c := o.Open(verbs.Info{Provider: memlink.New(), SendCQ: 1, RecvCQ: 2}, new(Counters))
+	c := o.Open(infoOf(1, 2), new(Counters))
 	c.Connected()
 	return c
 }

@@ -4,21 +4,24 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	oteltrace "go.opentelemetry.io/otel/trace"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
+	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
 const (
-	// maxCompletions bounds the work requests of one Record, since a call may be
-	// sent again without end. A Record keeps room for keptCompletions for reuse.
-	maxCompletions  = 4096
-	keptCompletions = 32
+	// maxRequests bounds the work requests of one Record, since a call may be
+	// sent again without end. A Record keeps room for keptRequests for reuse.
+	maxRequests  = 4096
+	keptRequests = 32
 )
 
 // A Record gathers what happens to one call. A nil Record is a call that nobody
@@ -37,79 +40,124 @@ type Record struct {
 
 	mu sync.Mutex
 	recordState
-	completions []trace.Completion
+	others []trace.Completion // the work requests that entry has no room for
 }
 
 // recordState is the part of a Record that is zeroed for reuse.
 type recordState struct {
+	entry  flight.Entry
+	conn   *Conn
+	method *method // nil if the record is only for work requests
+
 	// These do not change once the call has begun, and are read without the lock.
-	hasCall   bool
-	traced    bool // head sampling chose it: all its requests are signalled, and it is exported
-	recording bool // span is being recorded
-	detailed  bool // its work requests are noted, for the recorder or because it is traced
-	span      oteltrace.Span
-	hasCaller bool // caller is valid
-	caller    oteltrace.SpanContext
+	span     oteltrace.Span // its own, if the tracer has been asked for one
+	caller   oteltrace.Span
+	traced   bool // head sampling chose it: all its requests are signalled, and it is exported
+	detailed bool // its work requests are noted, for the recorder or because it is traced
 
 	// These belong to whoever has the call, and need no lock either.
 	inBatch bool // a server's handler runs inside that of the call's Receive
-	reply   struct {
-		status  trace.Status
-		size    int
-		handler time.Duration
-	}
+	reply   reply
 
+	stage         trace.Stage
 	loggedHanging bool
-	conn          *Conn
-	method        *method
-	call          trace.Call
+	resends       int32
+	ending        *detail // set at the end of a call that is not ordinary
 
-	// latest is the last reading of the clock for this call. A step that follows
-	// another at once takes its time from here, unless the call is traced.
-	latest   trace.Time
-	outdated bool // the call has waited since then
-
-	since trace.Time // when the mapping or the handler began
-	sent  trace.Time // when a client last sent the call
+	// latest is the last reading of the clock for this call, or zero if the call has
+	// waited since. A step that follows another at once takes its time from here,
+	// unless the call is traced.
+	latest int64
+	since  int64 // when the mapping or the handler began
 }
 
-func (o *Observer) newRecord() *Record {
-	r := &Record{o: o}
-	if o.settings.Recorder != nil {
-		o.inFlight.add(r)
+// A detail has what a [flight.Entry] leaves out. All of a connection's ordinary
+// calls share one. The recorder keeps it, so it must not lead to the Conn.
+type detail struct {
+	conn           *trace.Conn
+	sendCQ, recvCQ uint32
+
+	resends   int
+	err       error
+	errorType string
+	kept      trace.Reason
+	network   trace.Network
+}
+
+// Record implements [flight.Source].
+func (d *detail) Record(e *flight.Entry, others []trace.Completion) trace.Record {
+	return trace.Record{Conn: d.conn, Call: d.call(e), Completions: d.requests(e, others)}
+}
+
+func (d *detail) call(e *flight.Entry) *trace.Call {
+	m := e.Method
+	if m == nil {
+		return nil
 	}
-	return r
+	c := &trace.Call{
+		XID: e.XID, Program: m.Program, Version: m.Version, Procedure: m.Procedure,
+		Method: m.Name, Operation: m.Operation, Served: m.Served, Backward: m.Backward,
+		Chunks: trace.Chunks(e.Chunks), Status: trace.Status(e.Status), NFSStatus: nfsStatus(e.NFSStatus).name(m.Version),
+		Start: trace.Time(e.Start), End: trace.Time(e.End), Wait: e.Wait, Sent: int(e.Sent), Received: int(e.Received),
+		Resends: d.resends, Err: d.err, ErrorType: d.errorType, Kept: d.kept, Network: d.network,
+	}
+	if m.Served {
+		c.Handler = e.Work
+	} else {
+		c.Map = e.Work
+	}
+	return c
 }
 
-// observesAll reports whether even a call that is not traced needs a Record.
-func (o *Observer) observesAll() bool {
-	return o.settings.Recorder != nil || o.settings.Propagate || o.timing.Load()
+// requests returns a copy of others, with the entry's own two in their places.
+func (d *detail) requests(e *flight.Entry, others []trace.Completion) []trace.Completion {
+	all := append(make([]trace.Completion, 0, len(others)+2), others...)
+	for place := uint8(1); place <= max(e.Send.Place, e.Receive.Place); place++ {
+		var c trace.Completion
+		switch place {
+		case e.Send.Place:
+			c = requestOf(&e.Send, trace.Send, d.sendCQ)
+			c.Silent, c.Posted = true, trace.Time(e.Send.At)
+		case e.Receive.Place:
+			c = requestOf(&e.Receive, trace.Receive, d.recvCQ)
+			c.Completed = trace.Time(e.Receive.At)
+			if !e.Method.Served {
+				c.Posted = trace.Time(e.Send.At)
+			}
+		default:
+			continue
+		}
+		all = slices.Insert(all, int(place)-1, c)
+	}
+	return all
+}
+
+func requestOf(s *flight.Step, kind trace.Kind, queue uint32) trace.Completion {
+	return trace.Completion{Kind: kind, CID: verbs.CID{Queue: queue, Completion: s.ID}, Bytes: s.Bytes, Invalidated: s.Invalidated}
 }
 
 // idle reports whether no call needs a Record.
-func (o *Observer) idle() bool {
-	return !o.tracing.Load() && o.settings.Hook == nil && !o.observesAll()
-}
+func (o *Observer) idle() bool { return !o.busy.Load() }
 
 // Call begins the record of a call that this end makes, of size bytes in all.
 // It runs the application's code, so no lock may be held.
+//
+// Unless the call is traced, its time starts at its next step, which follows at
+// once and may find a reading of the clock at hand.
 func (o *Observer) Call(ctx context.Context, msg []byte, size int) *Record {
 	if o.idle() {
 		return nil
 	}
-	var caller *oteltrace.SpanContext
-	if span := callerOf(ctx); span != nil {
-		caller = new(span.SpanContext())
-	}
-	r, chosen := o.begin(&o.unconnected, binary.BigEndian.Uint32(msg), msg, false, caller)
+	r, chosen := o.begin(&o.unconnected, binary.BigEndian.Uint32(msg), msg, false, callerOf(ctx))
 	if r == nil {
 		return nil
 	}
-	r.call.Sent, r.call.WaitingFor, r.call.Start = size, trace.ForCredit, trace.Now()
+	r.entry.Sent, r.stage = uint32(size), trace.ForCredit
 	if chosen {
+		r.clock(true)
 		r.trace(ctx)
 	}
-	r.publish()
+	r.holds.Store(1)
 	return r
 }
 
@@ -118,81 +166,70 @@ func (o *Observer) Call(ctx context.Context, msg []byte, size int) *Record {
 // It runs the application's code, so no lock may be held. An RDMA server must
 // call it from the Receive's handler.
 func (c *Conn) Serve(xid uint32, msg []byte, size int, chunks trace.Chunks, trailer []byte) *Record {
-	o := c.o
-	if o.idle() {
+	if c.o.idle() {
 		return nil
 	}
-	var caller *oteltrace.SpanContext
+	return c.serve(xid, msg, size, chunks, trailer)
+}
+
+func (c *Conn) serve(xid uint32, msg []byte, size int, chunks trace.Chunks, trailer []byte) *Record {
+	var caller oteltrace.Span
 	if trailer != nil {
-		caller = new(parseTrailer(trailer))
+		caller = parseTrailer(trailer)
 	}
-	r, chosen := o.begin(c, xid, msg, true, caller)
+	r, chosen := c.o.begin(c, xid, msg, true, caller)
 	if r == nil {
 		return nil
 	}
-	r.call.Received, r.call.Chunks, r.call.WaitingFor = size, chunks, trace.ForHandler
-	if o.source.Role == Server && !chosen {
-		r.call.Start = c.batch.now()
+	if c.servesBatches && !chosen {
+		r.latest = c.batch.now()
 	} else {
-		r.call.Start = trace.Now()
+		r.latest = flight.Now()
 	}
-	r.since = r.call.Start
+	r.entry.Start, r.since = r.latest, r.latest
+	r.entry.Received, r.entry.Chunks, r.stage = uint32(size), uint8(chunks), trace.ForHandler
 	if chosen {
-		r.trace(oteltrace.ContextWithSpanContext(context.Background(), r.caller))
+		r.trace(r.Context(context.Background()))
 	}
-	r.publish()
+	r.holds.Store(1)
+	c.watch()
 	return r
 }
 
 // begin returns a Record for a call, if it needs one, and whether head sampling
-// chooses the call. caller may be nil. Until publish, no other goroutine looks at
-// the Record.
-func (o *Observer) begin(c *Conn, xid uint32, msg []byte, served bool, caller *oteltrace.SpanContext) (r *Record, chosen bool) {
-	chosen = (o.chooses(xid) || caller != nil && caller.IsSampled()) && (o.settings.Hook != nil || o.tracing.Load())
-	if chosen && o.exports.Len() >= o.exportLimit(true, trace.Ordinary) {
-		o.exports.Dropped.Add(1)
-		chosen = false
+// chooses the call. caller may be nil. No other goroutine looks at the Record
+// until it is held.
+func (o *Observer) begin(c *Conn, xid uint32, msg []byte, served bool, caller oteltrace.Span) (r *Record, chosen bool) {
+	if o.chooses(xid) || caller != nil && caller.SpanContext().IsSampled() {
+		chosen = o.takesTraced()
 	}
 	if !chosen && !o.observesAll() {
 		return nil, false
 	}
-	id := rpcmsg.MethodOf(msg)
 	r = o.records.Get().(*Record)
-	r.hasCall, r.conn, r.method = true, c, o.method(id, msg, served)
-	if caller != nil {
-		r.caller, r.hasCaller = *caller, caller.IsValid()
-	}
-	r.call.XID, r.call.Served, r.call.Backward = xid, served, served != o.serves
-	name(&r.call, id, r.method)
+	r.conn, r.caller, r.detailed, r.entry.XID = c, caller, o.ring != nil, xid
+	r.name(o.method(msg, served), msg)
 	return r, chosen
 }
 
-// publish makes a call that has just begun one of those in flight.
-func (r *Record) publish() {
-	s := &r.o.settings
-	r.latest, r.detailed = r.call.Start, r.traced || s.Recorder != nil
-	r.holds.Store(1)
-	if s.Recorder != nil && s.Logger != nil {
-		r.o.watchForHanging()
+func (r *Record) name(m *method, call []byte) {
+	r.method, r.entry.Method = m, &m.Method
+	if m.isNFS {
+		r.reply.statusAt = nfsStatusPlace(call)
 	}
-}
-
-func name(call *trace.Call, id rpcmsg.Method, m *method) {
-	call.Program, call.Version, call.Procedure = id.Program, id.Version, id.Procedure
-	call.Method, call.Operation = m.name, m.operation
 }
 
 // trace offers the tracer a call that head sampling has chosen.
 func (r *Record) trace(ctx context.Context) {
 	o := r.o
+	r.traced = o.settings.Hook != nil
 	if o.tracing.Load() {
 		o.exportWith("TracerProvider", func() {
-			record := trace.Record{Conn: r.conn.described, Call: &r.call}
-			r.span = oteltrace.SpanFromContext(record.StartSpan(ctx, o.tracer))
-			r.recording = r.span.IsRecording()
+			r.span = oteltrace.SpanFromContext(spans.Start(ctx, o.tracer, r.conn.plain.call(&r.entry)))
+			r.traced = r.traced || r.span.IsRecording()
 		})
 	}
-	r.traced = r.recording || o.settings.Hook != nil
+	r.detailed = r.detailed || r.traced
 }
 
 // Traced reports whether the call's work requests must all be signalled, so
@@ -206,8 +243,8 @@ func (r *Record) Context(ctx context.Context) context.Context {
 	case r == nil:
 	case r.span != nil:
 		return oteltrace.ContextWithSpan(ctx, r.span)
-	case r.hasCaller:
-		return oteltrace.ContextWithSpanContext(ctx, r.caller)
+	case r.caller != nil:
+		return oteltrace.ContextWithSpan(ctx, r.caller)
 	}
 	return ctx
 }
@@ -215,44 +252,62 @@ func (r *Record) Context(ctx context.Context) context.Context {
 // Name corrects a call that began before its procedure was known. It runs the
 // application's code, so no lock may be held.
 func (r *Record) Name(msg []byte) {
-	if r == nil {
-		return
+	if r != nil {
+		m := r.o.method(msg, true)
+		r.mu.Lock()
+		r.name(m, msg)
+		r.mu.Unlock()
 	}
-	id := rpcmsg.MethodOf(msg)
-	m := r.o.method(id, msg, true)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.method = m
-	name(&r.call, id, m)
 }
 
 // clock returns the present time if read is set, and otherwise the latest
-// reading, unless that is outdated. The lock must be held.
-func (r *Record) clock(read bool) trace.Time {
-	if read || r.outdated {
-		r.latest, r.outdated = trace.Now(), false
+// reading, if there is one. The lock must be held.
+func (r *Record) clock(read bool) int64 {
+	if read || r.latest == 0 {
+		r.readClock()
 	}
 	return r.latest
+}
+
+func (r *Record) readClock() {
+	r.latest = flight.Now()
+	if r.entry.Start == 0 {
+		r.entry.Start = r.latest
+	}
 }
 
 // Await notes what the call waits for from now on. A client says ForCredit for a
 // call in its queue, which is shown as ForConnection whenever it has none.
 func (r *Record) Await(stage trace.Stage) {
 	if r != nil {
-		r.mu.Lock()
-		r.call.WaitingFor = stage
-		r.mu.Unlock()
+		r.await(stage)
+	}
+}
+
+func (r *Record) await(stage trace.Stage) {
+	r.mu.Lock()
+	r.stage = stage
+	if r.entry.Start == 0 {
+		r.readClock()
+	}
+	r.mu.Unlock()
+	if stage == trace.ForCredit {
+		r.o.watch()
 	}
 }
 
 // Waited adds to the time that the call has waited for a credit, a connection or memory.
 func (r *Record) Waited(d time.Duration) {
-	if r != nil {
-		r.mu.Lock()
-		r.call.Wait += d
-		r.outdated = true
-		r.mu.Unlock()
+	if r == nil {
+		return
 	}
+	r.mu.Lock()
+	if r.entry.Start == 0 {
+		r.entry.Start = flight.Now() - int64(d)
+	}
+	r.entry.Wait += d
+	r.latest = 0
+	r.mu.Unlock()
 }
 
 // Mapping notes that a client's call has a credit, and is about to be given
@@ -265,7 +320,7 @@ func (r *Record) Mapping() {
 	}
 }
 
-// Sending notes that a client's call is about to be posted on c.
+// Sending notes that a call is about to be posted on c, whose lock must be held.
 func (r *Record) Sending(c *Conn, chunks trace.Chunks) {
 	if r != nil {
 		r.sending(c, chunks)
@@ -273,34 +328,44 @@ func (r *Record) Sending(c *Conn, chunks trace.Chunks) {
 }
 
 func (r *Record) sending(c *Conn, chunks trace.Chunks) {
+	e := &r.entry
 	r.mu.Lock()
-	if r.sent != 0 {
-		r.call.Resends++
-		r.outdated = true
+	switch {
+	case e.Start == 0 && !c.servesBatches && c.batch.reuses > 0:
+		// Completions are being handled, and the call most likely comes from one.
+		e.Start, r.latest = c.batch.latest, c.batch.latest
+	case e.Send.At != 0:
+		// The entry's two steps are for the last sending, and so for the last connection.
+		r.others = r.conn.plain.requests(e, r.others)
+		e.Send, e.Receive = flight.Step{}, flight.Step{}
+		r.resends++
+		r.latest = 0
 	}
-	r.sent = r.clock(r.traced || r.since != 0)
+	e.Send.At = r.clock(r.traced || r.since != 0)
 	if r.since != 0 {
-		r.call.Map += r.sent.Sub(r.since)
+		e.Work += time.Duration(e.Send.At - r.since)
+		r.since = 0
 	}
-	r.conn, r.call.Chunks, r.call.WaitingFor, r.since = c, chunks, trace.ForReply, 0
+	r.conn, e.Chunks, r.stage = c, uint8(chunks), trace.ForReply
 	r.mu.Unlock()
+	c.watch()
 }
 
 // Handling notes that a server's handler is about to run. direct says that it
 // runs inside the handler of the call's last completion.
 func (r *Record) Handling(direct bool) {
-	if r != nil {
+	if r == nil {
+		return
+	}
+	r.inBatch = direct && r.entry.Chunks == 0
+	if !r.inBatch || r.traced { // Otherwise nothing has happened since the call began.
 		r.handling(direct)
 	}
 }
 
 func (r *Record) handling(direct bool) {
-	r.inBatch = direct && r.call.Chunks == 0
-	if r.inBatch && !r.traced {
-		return // nothing has happened since the call began
-	}
 	r.mu.Lock()
-	r.call.WaitingFor, r.since = trace.ForHandler, r.clock(r.detailed && (r.traced || !direct))
+	r.stage, r.since = trace.ForHandler, r.clock(r.traced || r.detailed && !direct)
 	r.mu.Unlock()
 }
 
@@ -313,45 +378,90 @@ func (r *Record) Replied(msg []byte, size int) {
 }
 
 func (r *Record) replied(msg []byte, size int) {
-	r.reply.status, r.reply.size = statusOf(msg), size
-	if !r.call.Served {
+	r.reply.read(msg, size)
+	if !r.method.Served {
 		return
 	}
 	// A call whose handler has run has no request out, so nothing else reads its clock.
-	r.reply.handler = r.clock(true).Sub(r.since)
+	r.latest = flight.Now()
+	r.reply.handler = time.Duration(r.latest - r.since)
 	if r.inBatch {
 		r.conn.batch.latest = r.latest // so that the next call does not seem to have waited for this handler
-	} else if r.call.Chunks != 0 {
-		r.Await(trace.ForSend)
+	} else if r.entry.Chunks != 0 {
+		r.await(trace.ForSend)
 	}
 }
 
-// statusOf reads a reply's accept_stat or reject_stat (RFC 5531, section 9).
-func statusOf(msg []byte) trace.Status {
-	// Nearly every reply is accepted, has an empty verifier and says SUCCESS.
-	if len(msg) >= 24 && string(msg[4:24]) == "\x00\x00\x00\x01"+"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00" {
-		return trace.Success
+// posted is [Conn.Posted] where there is a Record or a recorder.
+func (r *Record) posted(c *Conn, req *trace.Completion, wr *verbs.SendWR) *Record {
+	if r == nil {
+		c.postedAlone(req, wr)
+		return nil
 	}
-	var reply rpcmsg.Reply
-	switch _, err := reply.Parse(msg); {
-	case err != nil:
-		return trace.NoStatus
-	case reply.Denied:
-		return trace.RPCMismatch + trace.Status(reply.Stat)
-	case reply.Stat > rpcmsg.SystemErr:
-		return trace.OtherStatus
+	r.mu.Lock()
+	if wr.Flags&verbs.Signaled != 0 {
+		req.Posted = trace.Time(r.clock(r.traced))
+		r.mu.Unlock()
+		return r
 	}
-	return trace.Success + trace.Status(reply.Stat)
+	if step := &r.entry.Send; req.Kind == trace.Send && r.place(c, step, &r.entry.Receive) {
+		step.At, step.ID, step.Bytes, step.Invalidated = r.clock(false), wr.CID.Completion, req.Bytes, req.Invalidated
+	} else {
+		posted := r.add(c, req)
+		posted.CID, posted.Posted, posted.Silent = wr.CID, trace.Time(r.clock(false)), true
+	}
+	r.releaseAndUnlock()
+	return nil
 }
 
-// add notes a work request on c, and returns the copy. The lock must be held.
+// completed is [Conn.Completion] for a request that holds r, or that r waits for.
+func (r *Record) completed(c *Conn, req *trace.Completion, wc *verbs.WC) {
+	e, message := &r.entry, req.Kind == trace.Receive && r.method != nil
+	r.mu.Lock()
+	switch {
+	case message && r.method.Served: // This Receive began the call.
+	case r.traced:
+		r.readClock()
+	default:
+		r.latest = max(r.latest, c.batch.now())
+	}
+	usual := message && wc.Status == verbs.StatusSuccess && wc.Flags&verbs.Emulated == 0 && wc.CID.Queue == c.plain.recvCQ
+	switch step := &e.Receive; {
+	case !r.detailed:
+	case usual && r.place(c, step, &e.Send):
+		step.At, step.ID, step.Bytes = r.latest, wc.CID.Completion, uint32(wc.Len)
+		if wc.Flags&verbs.WithInv != 0 {
+			step.Invalidated = wc.InvalidatedKey
+		}
+	default:
+		done := r.add(c, req)
+		if message && !r.method.Served {
+			done.Posted = trace.Time(e.Send.At)
+		}
+		(*spans.Request)(done).Complete(wc, r.latest)
+	}
+	r.mu.Unlock()
+}
+
+// place makes one of the entry's two steps the call's latest work request, which
+// is on c, and reports whether it could. The lock must be held.
+func (r *Record) place(c *Conn, step, other *flight.Step) bool {
+	if step.Place != 0 || c != r.conn || len(r.others) > keptRequests {
+		return false
+	}
+	step.Place = uint8(len(r.others)) + 1 + min(other.Place, 1)
+	return true
+}
+
+// add notes a work request on c in full, and returns the copy. The lock must be held.
 func (r *Record) add(c *Conn, req *trace.Completion) *trace.Completion {
-	if len(r.completions) == maxCompletions {
-		c.recordAlone(&r.completions[maxCompletions-1])
-		r.completions = r.completions[:maxCompletions-1]
+	for len(r.others) >= maxRequests {
+		last := len(r.others) - 1
+		c.recordAlone(&r.others[last])
+		r.others = r.others[:last]
 	}
-	r.completions = append(r.completions, *req)
-	return &r.completions[len(r.completions)-1]
+	r.others = append(r.others, *req)
+	return &r.others[len(r.others)-1]
 }
 
 // End notes that the call has ended, and lets go of the record.
@@ -362,54 +472,61 @@ func (r *Record) End(err error) {
 }
 
 func (r *Record) end(err error) {
-	o, c := r.o, &r.call
-	var errorType string
-	if err != nil {
-		errorType = o.source.ErrorType(err)
-	}
+	o, e := r.o, &r.entry
 	r.mu.Lock()
 	// A small call that succeeds ends straight after its last completion or its
 	// handler, whose time is exact enough.
-	prompt := err == nil && c.Chunks == 0 && !r.traced && (c.Served || r.latest != r.sent)
-	c.End, c.WaitingFor, c.Err, c.ErrorType = r.clock(!prompt), trace.Ended, err, errorType
-	c.Status, c.Handler = r.reply.status, r.reply.handler
-	if c.Served {
-		c.Sent = r.reply.size
+	served := r.method.Served
+	prompt := err == nil && e.Chunks == 0 && !r.traced && (served || e.Send.At != r.latest)
+	e.End, r.stage = r.clock(!prompt), trace.Ended
+	e.Status, e.NFSStatus = uint8(r.reply.status), uint16(r.reply.nfs)
+	if served {
+		e.Sent, e.Work = r.reply.size, r.reply.handler
 	} else {
-		c.Received = r.reply.size
+		e.Received = r.reply.size
 	}
-	if o.settings.Recorder != nil {
-		c.Kept = o.reasonToKeep(c)
+	switch {
+	case err != nil, r.reply.failed, r.resends > 0, r.traced, time.Duration(e.End-e.Start) >= o.slow:
+		r.judge(err)
 	}
 	if o.timing.Load() {
-		o.measurements.Put(measurementOf(r), maxMeasurements)
+		r.conn.measure(r)
 	}
-	if r.wanted() {
-		r.mu.Unlock()
-		r.Release()
-		return
-	}
-	// This is Release for the usual call, which saves taking the lock again.
-	if r.holds.Add(-1) > 0 {
-		r.mu.Unlock()
-		return
-	}
-	r.addToRecorder()
-	r.unlockAndFree()
+	r.releaseAndUnlock()
 }
 
-func (o *Observer) reasonToKeep(c *trace.Call) trace.Reason {
-	switch {
-	case c.Err != nil && errors.Is(c.Err, context.Canceled):
-		return trace.Canceled
-	case c.Err != nil || c.Status > trace.Success:
-		return trace.Failed
-	case c.Resends > 0:
-		return trace.Resent
-	case c.End.Sub(c.Start) >= o.settings.Recorder.Slow():
-		return trace.Slow
+// judge describes the end of a call that is not ordinary. The lock must be held.
+func (r *Record) judge(err error) {
+	o, d := r.o, *r.conn.plain
+	d.err, d.resends = err, int(r.resends)
+	if err != nil {
+		d.errorType = o.source.ErrorType(err)
+	} else if r.reply.failed {
+		d.errorType = r.reply.errorType(r.method.Version)
 	}
-	return trace.Ordinary
+	switch {
+	case o.ring == nil:
+	case errors.Is(err, context.Canceled):
+		d.kept = trace.Canceled
+	case d.errorType != "":
+		d.kept = trace.Failed
+	case r.resends > 0:
+		d.kept = trace.Resent
+	case time.Duration(r.entry.End-r.entry.Start) >= o.slow:
+		d.kept = trace.Slow
+	}
+	if r.traced || d.kept != trace.Ordinary {
+		d.network = r.conn.path.since(r.entry.Start)
+	}
+	r.ending = &d
+}
+
+// detail returns what goes with the entry of a record that has finished.
+func (r *Record) detail() *detail {
+	if r.ending != nil {
+		return r.ending
+	}
+	return r.conn.plain
 }
 
 // Hold returns r, kept open for a work request until one more Release. It
@@ -424,50 +541,33 @@ func (r *Record) Hold() *Record {
 
 // Release lets go of the record.
 func (r *Record) Release() {
-	if r != nil && r.holds.Add(-1) == 0 {
-		r.finish()
+	if r != nil {
+		r.release()
 	}
 }
 
-// finish hands on a record that nothing holds any more.
-func (r *Record) finish() {
-	r.addToRecorder()
-	if !r.wanted() || !r.o.queueExport(export{record: r}, r.o.exportLimit(r.hasCall, r.call.Kept)) {
-		r.free()
+func (r *Record) release() {
+	r.mu.Lock()
+	r.releaseAndUnlock()
+}
+
+// releaseAndUnlock hands the record on if nothing else holds it.
+func (r *Record) releaseAndUnlock() {
+	if r.holds.Add(-1) > 0 {
+		r.mu.Unlock()
+		return
 	}
-}
-
-func (r *Record) addToRecorder() {
-	if recorder := r.o.settings.Recorder; recorder != nil {
-		recorder.Add(r.conn.described, r.callOrNil(), r.completions...)
+	o := r.o
+	if o.ring != nil && (r.method != nil || len(r.others) > 0) {
+		o.ring.Add(r.conn.lane, r.detail(), &r.entry, r.others)
 	}
-}
-
-// wanted reports whether the record is for the tracer or the hook.
-func (r *Record) wanted() bool {
-	if r.traced {
-		return r.hasCall || len(r.completions) > 0
+	if r.ending != nil || r.traced {
+		r.queueExport()
 	}
-	return r.call.Kept != trace.Ordinary && (r.o.settings.Hook != nil || r.o.tracing.Load())
-}
-
-func (r *Record) callOrNil() *trace.Call {
-	if !r.hasCall {
-		return nil
-	}
-	return &r.call
-}
-
-func (r *Record) free() {
-	r.mu.Lock() // for a reader that found the record in flight a moment ago
-	r.unlockAndFree()
-}
-
-func (r *Record) unlockAndFree() {
-	r.recordState, r.completions = recordState{}, r.completions[:0]
-	if cap(r.completions) > keptCompletions {
-		r.completions = nil
+	r.recordState, r.others = recordState{}, r.others[:0]
+	if cap(r.others) > keptRequests {
+		r.others = nil
 	}
 	r.mu.Unlock()
-	r.o.records.Put(r)
+	o.records.Put(r)
 }

@@ -98,6 +98,7 @@ func (e *Env) start(ctx context.Context, args []string) (err error) {
 	e.Telemetry = xprt.Telemetry{
 		TracerProvider: e.Tracing.TracerProvider,
 		MeterProvider:  e.Tracing.MeterProvider,
+		Durations:      e.Tracing.Durations,
 		TraceOneIn:     e.Tracing.TraceOneIn,
 		MethodName:     MethodName,
 		OperationName:  nfsbind.OperationName,

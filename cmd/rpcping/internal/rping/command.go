@@ -142,7 +142,7 @@ func (r *rpinger) run(ctx context.Context, end func(context.Context, Config) (*R
 	ctx, span := tracer.Start(ctx, "rping")
 	defer span.End()
 	if span.IsRecording() {
-		cfg.Trace, cfg.Lossless = &trace.Config{TracerProvider: r.Tracing.TracerProvider}, r.Telemetry.Lossless
+		cfg.Trace = &trace.Config{TracerProvider: r.Tracing.TracerProvider, Lossless: r.Telemetry.Lossless}
 	}
 	res, err := end(ctx, cfg)
 	if res == nil {

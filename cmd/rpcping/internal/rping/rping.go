@@ -72,10 +72,8 @@ type Config struct {
 	Connected func(verbs.Info)
 	Pinged    func(text []byte, took time.Duration) // text is from the peer, and valid only during the call
 
-	// Trace, if set, says where the work requests are traced to. With Lossless,
-	// the run waits for a tracer that falls behind.
-	Trace    *trace.Config
-	Lossless bool
+	// Trace, if set, says where the work requests are traced to.
+	Trace *trace.Config
 }
 
 // A Result is what one end did, also if it failed.

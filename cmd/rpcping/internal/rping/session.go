@@ -128,14 +128,11 @@ func (s *session) close() {
 		return
 	}
 	s.timer.Stop()
-	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
-	defer cancel()
-	s.drain(ctx)
 	_ = s.qp.Close() // the run's outcome is settled
 	for _, queue := range []chan verbs.WC{s.sends, s.recvs} {
 		for len(queue) > 0 {
 			<-queue
-			s.count()
+			s.Completions++
 		}
 	}
 	if s.memory != nil {
@@ -149,23 +146,6 @@ func (s *session) handler(op verbs.Opcode, queue chan<- verbs.WC) func(*verbs.WC
 		c := *wc
 		c.Op = op // which a provider need not set after an error
 		queue <- c
-	}
-}
-
-// count notes that a completion has been taken from its queue.
-func (s *session) count() {
-	s.Completions++
-	if s.Completions%drainEvery == 0 {
-		s.drain(s.ctx)
-	}
-}
-
-// drainEvery is how many completions a lossless run lets its tracer fall behind.
-const drainEvery = 256
-
-func (s *session) drain(ctx context.Context) {
-	if traced, ok := s.qp.(*trace.QP); ok && s.cfg.Lossless {
-		_ = traced.Drain(ctx) // it fails only when ctx ends, which the run notices
 	}
 }
 
@@ -215,7 +195,7 @@ func (s *session) await(queue <-chan verbs.WC) (c verbs.WC, err error) {
 			return c, s.silence()
 		}
 	}
-	s.count()
+	s.Completions++
 	if c.Status != verbs.StatusSuccess {
 		err = fmt.Errorf("%v ended with %v: %w", c.Op, c.Status, s.qp.Err())
 	}

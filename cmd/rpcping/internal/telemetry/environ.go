@@ -122,7 +122,17 @@ func spanExporters(ctx context.Context, warn func(error)) (exporters []sdktrace.
 	return exporters
 }
 
-func metricReaders(ctx context.Context, warn func(error)) (readers []sdkmetric.Reader) {
+// bucketsSuit reports whether the environment leaves histograms as package
+// durations makes them, and leaves the choice of producers to this program.
+func bucketsSuit() bool {
+	is := func(name, usual string) bool { return getenv(name) == "" || strings.EqualFold(getenv(name), usual) }
+	return is("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "cumulative") &&
+		is("OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION", "explicit_bucket_histogram") &&
+		is("OTEL_METRICS_PRODUCERS", "")
+}
+
+func metricReaders(ctx context.Context, buckets sdkmetric.Producer, warn func(error)) (readers []sdkmetric.Reader) {
+	autoexport.WithFallbackMetricProducer(func(context.Context) (sdkmetric.Producer, error) { return buckets, nil })
 	for _, env := range signal("METRICS").exporters([]string{"otlp", "prometheus", "console"}, warn) {
 		reader, err := withEnv(env, func() (sdkmetric.Reader, error) { return autoexport.NewMetricReader(ctx) })
 		if err != nil {

@@ -2,19 +2,23 @@ package telemetry
 
 import (
 	"cmp"
+	"context"
 	_ "embed"
-	"fmt"
 	"html/template"
 	"maps"
 	"net"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
@@ -26,7 +30,10 @@ const roleKey = attribute.Key("rpcrdma.role")
 //go:embed page.html
 var pageText string
 
-var pageTemplate = template.Must(template.New("").Funcs(template.FuncMap{"time": roundTime, "bytes": formatBytes}).Parse(pageText))
+var pageTemplate = template.Must(template.New("").Funcs(template.FuncMap{
+	"time":  units.Duration,
+	"bytes": func(n int64) string { return units.Bytes(float64(n)) },
+}).Parse(pageText))
 
 // A page is what the status page shows. Its figures are those of /metrics.
 type page struct {
@@ -43,24 +50,28 @@ type page struct {
 
 // A row has the figures of a connection or an operation.
 type row struct {
-	Role, Name, Provider     string
-	Calls, Failures, Resends int64
-	Sent, Received           int64
-	time, wait               time.Duration
+	Role, Name, Provider string
+	Calls, Resends       int64
+	Sent, Received       int64
+	Failures, Network    map[string]int64 // by error.type, and by the counter's name
+	RoundTrip            time.Duration
+	time, wait, handler  time.Duration
+	attrs                attribute.Set // of one of its points
 
 	bounds []float64 // of the histogram's buckets, in seconds
 	counts []uint64
 }
 
-func (r *row) Mean() time.Duration     { return r.time / time.Duration(max(r.Calls, 1)) }
-func (r *row) MeanWait() time.Duration { return r.wait / time.Duration(max(r.Calls, 1)) }
+func (r *row) Mean() time.Duration        { return r.time / time.Duration(max(r.Calls, 1)) }
+func (r *row) MeanWait() time.Duration    { return r.wait / time.Duration(max(r.Calls, 1)) }
+func (r *row) MeanHandler() time.Duration { return r.handler / time.Duration(max(r.Calls, 1)) }
 
 // P99 gives the bound of the bucket that holds the 99th percentile.
 func (r *row) P99() string {
 	var below uint64
 	for i, bound := range r.bounds {
 		if below += r.counts[i]; 100*below >= 99*uint64(r.Calls) {
-			return "≤ " + roundTime(time.Duration(bound*float64(time.Second)+0.5))
+			return "≤ " + units.Duration(time.Duration(bound*float64(time.Second)+0.5))
 		}
 	}
 	return "longer"
@@ -79,19 +90,19 @@ func text(attrs attribute.Set, key attribute.Key) string {
 func (t table) row(attrs attribute.Set, role, name, distinction string) *row {
 	key := [3]string{role, name, distinction}
 	if t[key] == nil {
-		t[key] = &row{Role: key[0], Name: name, Provider: cmp.Or(text(attrs, trace.ProviderKey), "tcp")}
+		t[key] = &row{Role: key[0], Name: name, Provider: cmp.Or(text(attrs, flight.ProviderKey), "tcp"), attrs: attrs, Failures: map[string]int64{}, Network: map[string]int64{}}
 	}
 	return t[key]
 }
 
 func (t table) conn(attrs attribute.Set) *row {
 	peer := net.JoinHostPort(text(attrs, semconv.NetworkPeerAddressKey), text(attrs, semconv.NetworkPeerPortKey))
-	return t.row(attrs, text(attrs, roleKey), peer, text(attrs, trace.QueueIDKey)+text(attrs, semconv.NetworkLocalPortKey))
+	return t.row(attrs, text(attrs, roleKey), peer, text(attrs, flight.QueueIDKey)+text(attrs, semconv.NetworkLocalPortKey))
 }
 
 func (t table) operation(attrs attribute.Set, role string) *row {
 	name := (&trace.Call{Method: text(attrs, semconv.RPCMethodKey), Operation: text(attrs, semconv.NfsOperationNameKey)}).Name()
-	if attrs.HasValue(trace.BackwardKey) {
+	if attrs.HasValue(spans.BackwardKey) {
 		name += " (backchannel)"
 	}
 	return t.row(attrs, role, name, "")
@@ -100,7 +111,7 @@ func (t table) operation(attrs attribute.Set, role string) *row {
 // roleOf works out the role of a histogram's point, which has none of its own.
 func roleOf(histogram string, attrs attribute.Set) string {
 	role := "client"
-	if serves := histogram == "rpc.server.call.duration"; serves != attrs.HasValue(trace.BackwardKey) {
+	if serves := histogram == "rpc.server.call.duration"; serves != attrs.HasValue(spans.BackwardKey) {
 		role = "server"
 	}
 	if attrs.HasValue(semconv.NetworkTransportKey) {
@@ -124,12 +135,38 @@ func (r *row) addBytes(p metricdata.DataPoint[int64]) {
 	}
 }
 
+func (r *row) addFailures(attrs attribute.Set, n int64) {
+	if errorType := text(attrs, semconv.ErrorTypeKey); errorType != "" {
+		r.Failures[errorType] += n
+	}
+}
+
+// addConn takes a point of the metric rpcrdma.connection.NAME.
+func (r *row) addConn(name string, p metricdata.DataPoint[int64]) {
+	switch name {
+	case "io":
+		r.addBytes(p)
+	case "calls":
+		r.Calls += p.Value
+	case "failures":
+		r.addFailures(p.Attributes, p.Value)
+	case "call.time":
+		r.time += time.Duration(p.Value)
+	case "wait.time":
+		r.wait += time.Duration(p.Value)
+	case "handler.time":
+		r.handler += time.Duration(p.Value)
+	case "round_trip":
+		r.RoundTrip = time.Duration(p.Value)
+	case "network":
+		r.Network[text(p.Attributes, spans.EventKey)] += p.Value
+	}
+}
+
 func (r *row) addDurations(p metricdata.HistogramDataPoint[float64]) {
 	r.Calls += int64(p.Count)
 	r.time += time.Duration(p.Sum * float64(time.Second))
-	if p.Attributes.HasValue(semconv.ErrorTypeKey) || text(p.Attributes, semconv.RPCStatusCodeKey) != trace.Success.String() {
-		r.Failures += int64(p.Count)
-	}
+	r.addFailures(p.Attributes, int64(p.Count))
 	if r.counts == nil {
 		r.bounds, r.counts = p.Bounds, make([]uint64, len(p.BucketCounts))
 	}
@@ -138,9 +175,17 @@ func (r *row) addDurations(p metricdata.HistogramDataPoint[float64]) {
 	}
 }
 
-// addMetrics fills in the page's figures.
-func (pg *page) addMetrics(metrics []metricdata.Metrics) {
-	conns, operations := table{}, table{}
+// figures returns a page with the figures of /metrics.
+func (s *StatusServer) figures(ctx context.Context) (*page, error) {
+	var collected metricdata.ResourceMetrics
+	if err := s.reader.Collect(ctx, &collected); err != nil {
+		return nil, err
+	}
+	var metrics []metricdata.Metrics
+	for _, scoped := range collected.ScopeMetrics {
+		metrics = append(metrics, scoped.Metrics...)
+	}
+	pg, conns, operations := new(page), table{}, table{}
 	for _, m := range metrics {
 		histogram, _ := m.Data.(metricdata.Histogram[float64])
 		for _, p := range histogram.DataPoints {
@@ -159,55 +204,27 @@ func (pg *page) addMetrics(metrics []metricdata.Metrics) {
 				operations.operation(p.Attributes, text(p.Attributes, roleKey)).wait += time.Duration(p.Value)
 			case "rpcrdma.operation.resends":
 				operations.operation(p.Attributes, text(p.Attributes, roleKey)).Resends += p.Value
-			case "rpcrdma.connection.io":
-				conns.conn(p.Attributes).addBytes(p)
-			case "rpcrdma.connection.calls":
-				conns.conn(p.Attributes).Calls += p.Value
-			case "rpcrdma.connection.failures":
-				conns.conn(p.Attributes).Failures += p.Value
-			case "rpcrdma.connection.call.time":
-				conns.conn(p.Attributes).time += time.Duration(p.Value)
+			}
+			if name, ok := strings.CutPrefix(m.Name, "rpcrdma.connection."); ok {
+				conns.conn(p.Attributes).addConn(name, p)
 			}
 		}
 	}
 	pg.Conns, pg.Operations = conns.sorted(), operations.sorted()
+	return pg, nil
 }
 
 func (s *StatusServer) servePage(w http.ResponseWriter, r *http.Request) {
-	var collected metricdata.ResourceMetrics
-	if err := s.reader.Collect(r.Context(), &collected); err != nil {
+	pg, err := s.figures(r.Context())
+	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
+	pg.Service, pg.Host = text(*s.resource.Set(), semconv.ServiceNameKey), text(*s.resource.Set(), semconv.HostNameKey)
+	pg.Up, pg.Health = time.Since(s.started).Round(time.Second), (*s.health.Load())(r.Context())
 	inFlight := s.recorder.InFlight()
-	pg := &page{
-		Service: text(*s.resource.Set(), semconv.ServiceNameKey), Host: text(*s.resource.Set(), semconv.HostNameKey),
-		Up: time.Since(s.started).Round(time.Second), Health: (*s.health.Load())(r.Context()),
-		InFlight: len(inFlight), Oldest: inFlight[:min(len(inFlight), oldestCalls)],
-	}
-	var metrics []metricdata.Metrics
-	for _, scoped := range collected.ScopeMetrics {
-		metrics = append(metrics, scoped.Metrics...)
-	}
-	pg.addMetrics(metrics)
+	pg.InFlight, pg.Oldest = len(inFlight), inFlight[:min(len(inFlight), oldestCalls)]
 	w.Header().Set("Content-Type", "text/html; charset=utf-8")
 	w.Header().Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'")
 	_ = pageTemplate.Execute(w, pg) // it fails only if the visitor has left
-}
-
-// roundTime formats d with three digits, or in whole seconds if it is longer.
-func roundTime(d time.Duration) string {
-	unit := time.Duration(1)
-	for d >= 1000*unit && unit < time.Second {
-		unit *= 10
-	}
-	return d.Round(unit).String()
-}
-
-func formatBytes(n int64) string {
-	value, units := float64(n), []string{"B", "KiB", "MiB", "GiB", "TiB", "PiB"}
-	for ; value >= 1024 && len(units) > 1; units = units[1:] {
-		value /= 1024
-	}
-	return fmt.Sprintf("%.4g %s", value, units[0])
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.opentelemetry.io/otel/attribute"
 	otelprometheus "go.opentelemetry.io/otel/exporters/prometheus"
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/resource"
@@ -22,16 +23,13 @@ import (
 	oteltrace "go.opentelemetry.io/otel/trace"
 	"golang.org/x/net/netutil"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
-const (
-	// scope is the instrumentation scope of xprt, whose calls the recorder holds.
-	scope = "github.com/xprtrdma/xprtrdma/xprt"
-
-	// maxStatusConns bounds the memory that the server's visitors can take.
-	maxStatusConns = 64
-)
+// maxStatusConns bounds the memory that the server's visitors can take.
+const maxStatusConns = 64
 
 // A StatusServer serves /metrics, /healthz, /trace and a status page by HTTP.
 type StatusServer struct {
@@ -49,10 +47,10 @@ type StatusServer struct {
 	dumping sync.Mutex
 }
 
-func listenForStatus(addr string, recorder *trace.Recorder, res *resource.Resource) (*StatusServer, error) {
+func listenForStatus(addr string, recorder *trace.Recorder, res *resource.Resource, buckets sdkmetric.Producer) (*StatusServer, error) {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	reader, err := otelprometheus.New(otelprometheus.WithRegisterer(registry), otelprometheus.WithoutScopeInfo())
+	reader, err := otelprometheus.New(otelprometheus.WithRegisterer(registry), otelprometheus.WithoutScopeInfo(), otelprometheus.WithProducer(buckets))
 	if err != nil {
 		return nil, err
 	}
@@ -115,12 +113,29 @@ func (s *StatusServer) serveTrace(w http.ResponseWriter, r *http.Request) {
 	defer out.Flush()
 	provider := sdktrace.NewTracerProvider(sdktrace.WithResource(s.resource), sdktrace.WithSampler(sdktrace.AlwaysSample()),
 		sdktrace.WithSyncer(NewExporter(forgiving{out})))
-	tracer := provider.Tracer(scope, oteltrace.WithSchemaURL(semconv.SchemaURL))
+	ctx, tracer := r.Context(), spans.Tracer(provider)
 	for _, record := range s.recorder.Snapshot() {
-		if r.Context().Err() != nil {
+		switch {
+		case ctx.Err() != nil:
 			return
+		case record.Call == nil:
+			spans.End(ctx, tracer, &record)
+		default:
+			spans.End(spans.Start(ctx, tracer, record.Call), tracer, &record)
 		}
-		record.EndSpan(record.StartSpan(r.Context(), tracer), tracer)
+	}
+	// An ordinary call has none of the network's figures, so each open connection
+	// gets a span with its own.
+	if pg, err := s.figures(ctx); err == nil {
+		for _, conn := range pg.Conns {
+			attrs, _ := conn.attrs.Filter(attribute.NewAllowKeysFilter(semconv.NetworkPeerAddressKey, semconv.NetworkPeerPortKey, semconv.NetworkLocalAddressKey, semconv.NetworkLocalPortKey))
+			_, span := tracer.Start(ctx, flight.ConnectionSpan, oteltrace.WithAttributes(attrs.ToSlice()...))
+			span.SetAttributes(spans.RoundTripKey.Int64(int64(conn.RoundTrip)))
+			for name, n := range conn.Network {
+				span.SetAttributes(attribute.Int64(spans.NetworkPrefix+name, n))
+			}
+			span.End()
+		}
 	}
 }
 

@@ -22,6 +22,8 @@ import (
 	tracenoop "go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/xprtrdma/xprtrdma/trace"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/durations"
 )
 
 const (
@@ -57,6 +59,9 @@ type Telemetry struct {
 	TracerProvider oteltrace.TracerProvider
 	MeterProvider  metric.MeterProvider
 
+	// Durations is nil unless the readers collect the durations from it.
+	Durations *xprt.Durations
+
 	// TraceOneIn is the part of the sampler that the transport must apply.
 	TraceOneIn int
 
@@ -91,7 +96,9 @@ func Start(ctx context.Context, cfg Config) (*Telemetry, error) {
 			cfg.Warn(err)
 		}
 	}
-	exporters, readers := spanExporters(ctx, warn), metricReaders(ctx, warn)
+	buckets := new(xprt.Durations)
+	producer := durations.NewProducer(buckets)
+	exporters, readers := spanExporters(ctx, warn), metricReaders(ctx, producer, warn)
 	if len(exporters) == 0 && len(readers) == 0 && cfg.TraceFile == "" && cfg.StatusAddr == "" {
 		return t, nil
 	}
@@ -103,9 +110,12 @@ func Start(ctx context.Context, cfg Config) (*Telemetry, error) {
 	if err != nil {
 		warn(fmt.Errorf("telemetry: %w", err)) // the attributes that did parse are kept
 	}
-	if err := errors.Join(t.startTraces(cfg, exporters, warn), t.startMetrics(cfg, readers)); err != nil {
+	if err := errors.Join(t.startTraces(cfg, exporters, warn), t.startMetrics(cfg, readers, producer)); err != nil {
 		t.Abandon()
 		return nil, errors.Join(err, t.Close())
+	}
+	if t.meter != nil && bucketsSuit() {
+		t.Durations = buckets
 	}
 	return t, nil
 }
@@ -152,9 +162,9 @@ func (t *Telemetry) startTraces(cfg Config, exporters []sdktrace.SpanExporter, w
 	return nil
 }
 
-func (t *Telemetry) startMetrics(cfg Config, readers []sdkmetric.Reader) (err error) {
+func (t *Telemetry) startMetrics(cfg Config, readers []sdkmetric.Reader, buckets sdkmetric.Producer) (err error) {
 	if cfg.StatusAddr != "" {
-		if t.Status, err = listenForStatus(cfg.StatusAddr, t.Recorder, t.resource); err == nil {
+		if t.Status, err = listenForStatus(cfg.StatusAddr, t.Recorder, t.resource, buckets); err == nil {
 			readers = append(readers, t.Status.reader)
 			defer t.Status.start()
 		}

@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
@@ -309,8 +310,8 @@ func TestStatusServer(t *testing.T) {
 	}
 
 	tel.Status.SetHealth(func(context.Context) error { return errors.New("<i>frozen") })
-	hung := trace.Record{Conn: &trace.Conn{Server: "<b>:1"}, Call: &trace.Call{XID: 0xabc, Method: "<u>", Start: trace.Now(), WaitingFor: trace.ForCredit}}
-	defer tel.Recorder.Watch(func() []trace.Record { return []trace.Record{hung} })()
+	hung := trace.Record{Conn: &trace.Conn{Server: "<b>:1"}, Call: &trace.Call{XID: 0xabc, Method: "<u>", Start: trace.Time(flight.Now()), WaitingFor: trace.ForCredit}}
+	defer (*flight.Ring[trace.Record, trace.Completion])(tel.Recorder).Watch(func() []trace.Record { return []trace.Record{hung} })()
 	_, page := get(t, url)
 	for _, want := range []string{"&lt;i&gt;frozen", "&lt;b&gt;:1", "&lt;u&gt;", "0x00000abc", ">credit", "</html>"} {
 		if !strings.Contains(page, want) {

@@ -2,7 +2,6 @@ package tracecmd
 
 import (
 	"strings"
-	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/traceview"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
@@ -19,6 +18,7 @@ type Report struct {
 	SeenCalls  int                   `json:"seen_calls"`
 	Parts      map[string]partReport `json:"parts"`
 	Mostly     string                `json:"mostly,omitempty"`
+	Peers      []peerReport          `json:"peers"`
 	Slowest    []callReport          `json:"slowest"`
 }
 
@@ -39,7 +39,32 @@ type partReport struct {
 	Share float64 `json:"share"`
 }
 
+type peerReport struct {
+	Peer        string         `json:"peer"`
+	Local       string         `json:"local,omitempty"`
+	Calls       int            `json:"calls"`
+	Mean        float64        `json:"mean_us"`
+	Mostly      string         `json:"mostly"` // a part, or packet_loss
+	Errors      map[string]int `json:"errors"`
+	Hung        map[string]int `json:"hung"`
+	Retransmits int64          `json:"retransmits"`
+	OutOfOrder  int64          `json:"out_of_order"`
+	RoundTrip   float64        `json:"round_trip_us"`
+}
+
+func reportPeer(p *traceview.Peer) peerReport {
+	r := peerReport{
+		Peer: p.Peer, Local: p.Local, Calls: p.Calls, Mean: units.Micros(p.Mean), Mostly: partKey(p.Mostly), Errors: p.Errors, Hung: p.Hung,
+		Retransmits: p.Path.Retransmits, OutOfOrder: p.Path.OutOfOrder, RoundTrip: units.Micros(p.Path.RoundTrip),
+	}
+	if p.LossIsTheCause() {
+		r.Mostly = "packet_loss"
+	}
+	return r
+}
+
 type callReport struct {
+	Peer       string             `json:"peer,omitempty"`
 	XID        uint32             `json:"xid"`
 	Method     string             `json:"method"`
 	Chunks     string             `json:"chunks"`
@@ -51,8 +76,6 @@ type callReport struct {
 }
 
 func partKey(p traceview.Part) string { return strings.ReplaceAll(p.String(), " ", "_") }
-
-func inMicroseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
 func reportTraceFile(name string, f *traceview.File) traceFileReport {
 	r := traceFileReport{Name: name, Completions: f.Completions, Statuses: f.Failures, DamagedLines: f.Damaged}
@@ -69,8 +92,11 @@ func reportTraceFile(name string, f *traceview.File) traceFileReport {
 	return r
 }
 
-func reportTrace(files []traceFileReport, all []traceview.Call, slowest int) Report {
-	r := Report{Files: files, Calls: len(all), Unanswered: countUnanswered(all), Parts: map[string]partReport{}, Slowest: []callReport{}}
+func reportTrace(files []traceFileReport, all []traceview.Call, peers []*traceview.Peer, slowest int) Report {
+	r := Report{Files: files, Calls: len(all), Unanswered: countUnanswered(all), Parts: map[string]partReport{}, Peers: []peerReport{}, Slowest: []callReport{}}
+	for _, p := range peers {
+		r.Peers = append(r.Peers, reportPeer(p))
+	}
 	if len(all) == 0 {
 		return r
 	}
@@ -88,18 +114,18 @@ func reportTrace(files []traceFileReport, all []traceview.Call, slowest int) Rep
 			name, h = partKey(part), &summary.Parts[part]
 		}
 		r.Parts[name] = partReport{
-			inMicroseconds(h.Mean()), inMicroseconds(h.Quantile(0.5)), inMicroseconds(h.Quantile(0.99)),
+			units.Micros(h.Mean()), units.Micros(h.Quantile(0.5)), units.Micros(h.Quantile(0.99)),
 			units.Ratio(uint64(h.Mean()), float64(summary.Total.Mean())),
 		}
 	}
 	for _, c := range traceview.Slowest(all, slowest) {
 		end, breakdown := c.Main(), c.Breakdown()
 		call := callReport{
-			XID: end.XID, Method: c.Method(), Chunks: end.Chunks, Time: inMicroseconds(end.Duration), Parts: map[string]float64{},
+			Peer: c.Link().Peer, XID: end.XID, Method: c.Method(), Chunks: end.Chunks, Time: units.Micros(end.Duration), Parts: map[string]float64{},
 			Mostly: partKey(breakdown.Largest()), Error: end.Error, WaitingFor: end.WaitingFor,
 		}
 		for _, part := range c.Parts() {
-			call.Parts[partKey(part)] = inMicroseconds(breakdown[part])
+			call.Parts[partKey(part)] = units.Micros(breakdown[part])
 		}
 		r.Slowest = append(r.Slowest, call)
 	}

@@ -29,10 +29,11 @@ const Limit = 2 << 20
 var Command = &cli.Command{
 	Name:    "trace",
 	Summary: "Say where the time in a trace went",
-	Usage:   []string{"FILE... [--slowest N] [--draw N] [--xid XID] [--json]", "--export otlp|perfetto FILE..."},
+	Usage:   []string{"FILE... [--slowest N] [--draw N] [--xid XID] [--peer ADDR] [--json]", "--export otlp|perfetto FILE..."},
 	About: `
 Splits the calls' time into credit wait, registration, wire, server and
-invalidation, lists the slowest calls, and draws their work completions.
+invalidation, lists the slowest calls, and draws their work completions. For
+each peer it names the errors, the calls that hang, and packet loss.
 
 A FILE comes from --trace, or is the text of Linux's rpcrdma tracepoints; - is
 standard input. Give both ends' files to tell the wire from the server. They are
@@ -52,6 +53,7 @@ func setupTrace(fs *cli.Flags) cli.RunFunc {
 	draw := fs.Count("draw", 1, 0, math.MaxInt, "draw the `N` slowest calls")
 	asJSON := fs.Bool("json", false, "print one JSON object and nothing else")
 	export := fs.Choice("export", "", []string{"otlp", "perfetto"}, "write the spans to standard output in this `FORMAT`: otlp or perfetto")
+	peer := fs.String("peer", "", "take only the calls with this `ADDR` at either end: an IP address, with or without a port")
 	var xid uint32
 	fs.Func("xid", "draw only the call with this `XID`, in decimal or after 0x", func(s string) error {
 		digits, base := s, 10
@@ -70,7 +72,7 @@ func setupTrace(fs *cli.Flags) cli.RunFunc {
 			return cli.Usagef("missing FILE")
 		}
 		if *export != "" {
-			if *asJSON || fs.Given("xid") || fs.Given("slowest") || fs.Given("draw") {
+			if *asJSON || slices.ContainsFunc([]string{"xid", "peer", "slowest", "draw"}, fs.Given) {
 				return cli.Usagef("--export writes every span, and takes no other flag")
 			}
 			return exportTraces(ctx, e, *export, args)
@@ -90,6 +92,11 @@ func setupTrace(fs *cli.Flags) cli.RunFunc {
 			}
 		}
 		calls := traceview.Join(ends)
+		if fs.Given("peer") {
+			if calls = slices.DeleteFunc(calls, func(c traceview.Call) bool { return !c.Involves(*peer) }); len(calls) == 0 {
+				return fmt.Errorf("no call has %s at either end; without --peer, the peers are listed", *peer)
+			}
+		}
 		if fs.Given("xid") {
 			if calls = slices.DeleteFunc(calls, func(c traceview.Call) bool { return c.Main().XID != xid }); len(calls) == 0 {
 				return fmt.Errorf("no call has the XID %#08x", xid)
@@ -98,11 +105,12 @@ func setupTrace(fs *cli.Flags) cli.RunFunc {
 		}
 		switch {
 		case e.JSON:
-			return e.PrintJSON(reportTrace(reports, calls, *slowest))
+			return e.PrintJSON(reportTrace(reports, calls, traceview.ByPeer(calls, files), *slowest))
 		case len(calls) == 0:
 			printRequests(e, files)
 		case !fs.Given("xid"):
 			printBreakdown(e, calls)
+			printPeers(e, traceview.ByPeer(calls, files))
 			printSlowest(e, traceview.Slowest(calls, *slowest))
 		}
 		for _, c := range traceview.Slowest(calls, *draw) {
@@ -191,11 +199,11 @@ func describeTrace(f traceFileReport) string {
 }
 
 var partAdvice = [traceview.NumParts]string{
-	traceview.CreditWait:    "Calls queued for a credit or a connection: raise the server's credits, or add connections.",
+	traceview.CreditWait:    "Calls queued for a credit or a connection: raise the credits at both ends, or add connections.",
 	traceview.Registration:  "On a NIC, use memory windows or buffers from the provider's Alloc.",
 	traceview.WireAndServer: "Add the server's trace to tell the two apart.",
 	traceview.Wire:          "That is the network, moving the data, and queueing behind other calls' data.",
-	traceview.Server:        "That is its handler, and its waits for memory and for a thread.",
+	traceview.Server:        "That is its handler, such as a disk behind it, and its waits for memory and for a thread.",
 	traceview.Invalidation:  "Remote invalidation would save it for calls with one chunk.",
 	traceview.Finish:        "The client was slow to end calls whose replies had come.",
 }
@@ -246,12 +254,12 @@ func printSlowest(e *cli.Env, calls []traceview.Call) {
 	if len(calls) == 0 {
 		return
 	}
-	const row = "%-10s %10s  %-16s %-19s %s"
-	e.Printf("\n%s\n", e.Stdout.Paint(terminal.Bold, fmt.Sprintf(row, "slowest", "time", "method", "chunks", "mostly")))
+	const row = "%-10s %10s  %-16s %-10s %-22s %s"
+	e.Printf("\n%s\n", e.Stdout.Paint(terminal.Bold, fmt.Sprintf(row, "slowest", "time", "method", "chunks", "peer", "mostly")))
 	for _, c := range calls {
 		end := c.Main()
 		mostly := c.Breakdown().Largest().String() + describeTrouble(e.Stdout, end)
-		e.Printf(row+"\n", fmt.Sprintf("%#08x", end.XID), units.Duration(end.Duration), terminal.Safe(c.Method()), terminal.Safe(end.Chunks), mostly)
+		e.Printf(row+"\n", fmt.Sprintf("%#08x", end.XID), units.Duration(end.Duration), terminal.Safe(c.Method()), terminal.Safe(end.Chunks), terminal.Safe(c.Link().Peer), mostly)
 	}
 }
 

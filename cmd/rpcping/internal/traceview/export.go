@@ -10,6 +10,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
@@ -130,10 +132,10 @@ func (x *Exporter) addLinuxEnd(e *End, method string, parent spanIDs, shift time
 	call := newSpan(cmp.Or(method, "onc_rpc"), kind, parent, 0, e.Duration)
 	call.Attributes = attributes{trace.XIDKey: rawNumber(e.XID), "rpc.system.name": rawText("onc_rpc")}
 	if e.Chunks != "" {
-		call.Attributes[trace.ChunksKey] = rawText(e.Chunks)
+		call.Attributes[spans.ChunksKey] = rawText(e.Chunks)
 	}
 	if e.WaitingFor != "" {
-		call.Attributes[trace.WaitingForKey] = rawText(e.WaitingFor)
+		call.Attributes[spans.WaitingForKey] = rawText(e.WaitingFor)
 	}
 	if e.Error != "" {
 		call.Status.Code, call.Status.Description = "Error", e.Error
@@ -142,8 +144,8 @@ func (x *Exporter) addLinuxEnd(e *End, method string, parent spanIDs, shift time
 	for _, s := range e.Spans {
 		span := newSpan(s.Name, kindInternal, call.SpanContext, s.Start, s.Duration)
 		span.Attributes = attributes{
-			trace.QueueIDKey: rawNumber(s.CQ), trace.CompletionIDKey: rawNumber(s.ID),
-			trace.StatusKey: rawText(s.Status), trace.BytesKey: rawNumber(s.Bytes),
+			flight.QueueIDKey: rawNumber(s.CQ), flight.CompletionIDKey: rawNumber(s.ID),
+			flight.StatusKey: rawText(s.Status), flight.BytesKey: rawNumber(s.Bytes),
 		}
 		x.format.add(span)
 	}

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/trace"
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 )
 
 const (
@@ -52,7 +52,7 @@ func microseconds(ns int64) json.Number { return json.Number(fmt.Sprintf("%d.%03
 func (f *perfettoFormat) add(s *jsonSpan) {
 	group := 3
 	switch {
-	case s.Name == trace.ConnectionSpan:
+	case s.Name == flight.ConnectionSpan:
 		group = 0
 	case s.SpanKind == kindClient:
 		group = 1

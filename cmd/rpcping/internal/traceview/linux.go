@@ -1,23 +1,53 @@
 package traceview
 
 import (
-	"bytes"
 	"cmp"
+	"errors"
+	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
-// eventForm fits the lines of tracefs, "trace-cmd report" and "perf script":
-// the thread, its CPU, the time, the event and its fields.
-var eventForm = regexp.MustCompile(`(\d{1,9})\s+(?:\([ \d-]+\)\s+)?\[\d+\]\S*\s+(?:\S+\s+)?(\d{1,9}\.\d{1,9}):\s+(?:rpcrdma:)?(xprtrdma|svcrdma)_(\w+):(.*)`)
+// maxEventLine is longer than any line of a tracepoint.
+const maxEventLine = 4096
+
+var (
+	// eventForm splits a tracepoint's line into its context, its side, its name and its fields.
+	eventForm = regexp.MustCompile(`^(|.*?\s)(?:rpcrdma:)?(xprtrdma|svcrdma)_(\w+):(.*)`)
+
+	// contextForm finds the thread, its CPU, the time and its unit, in the layouts
+	// of tracefs, "trace-cmd report" and "perf script".
+	contextForm = regexp.MustCompile(`(\d{1,9})\s+(?:\([ \d-]+\)\s+)?` + // the thread, and its group
+		`(?:\[0*(\d+)\]\S*\s+(?:\S+\s+)?` + // the CPU in brackets, and flags
+		`|(\d+)[^\s\d]\S*\s+` + // or as in the latency format
+		`|(\d+) \S+ \w+ \w+ \[\w+\] )?` + // or as in its verbose form; or none
+		`(\d+(?:\.\d+)?)(us|ms)?\W?(?: \(\+\S+\))?:\s*(?:\(\+\d+\)\s*)?$`) // the time, and a mark or a difference
+
+	// gapForm fits the lines with which those programs say that a CPU's events were lost.
+	gapForm = regexp.MustCompile(`CPU:(\d+) \[(?:LOST )?(\d*) ?EVENTS|##### CPU (\d+) buffer started|\[0*(\d+)\].*PERF_RECORD_LOST lost (\d+)`)
+
+	// overwrittenForm fits the header that says how many events tracefs still has.
+	overwrittenForm = regexp.MustCompile(`^# (?:entries-in-buffer/entries-written: |latency: \d+ us, #)(\d+)/(\d+)`)
+
+	// numbersForm fits a line of tracefs with the option raw or hex.
+	numbersForm = regexp.MustCompile(`^\w+ \w+ \w+ type: \d+\s*$`)
+)
+
+var (
+	errNoContext = errors.New("its tracepoints lack their threads and times; set the options context-info, noraw and nohex in tracefs")
+	errNoUnit    = errors.New("its times are ticks of a clock with no unit; record it again with the trace_clock local, global or mono")
+	errRawFields = errors.New("its tracepoints' fields are raw; run \"trace-cmd report\" without -R, or set the option nofields in tracefs")
+)
 
 // An event is one line of a tracepoint.
 type event struct {
 	thread int
+	worker bool // the thread is one of the kernel's workers
 	at     time.Duration
 	name   string // without xprtrdma_ or svcrdma_
 	fields []string
@@ -65,6 +95,14 @@ type linuxParser struct {
 	last  time.Duration // the time of the latest
 	begun []*End
 
+	refusal error // why tracepoints could not be used
+
+	// A gap is where some of a CPU's events were lost, after its last.
+	lastOnCPU                 map[string]time.Duration
+	gaps, lostEvents, leftOut int
+
+	callbacks []time.Duration // when the server sent each
+
 	posts    map[cid]post
 	receives map[int]Span // the last that each of the client's threads completed
 	tasks    map[string]*End
@@ -76,32 +114,97 @@ type linuxParser struct {
 
 func newLinuxParser(b *builder) *linuxParser {
 	return &linuxParser{
-		builder: b, posts: map[cid]post{}, receives: map[int]Span{}, tasks: map[string]*End{},
+		builder: b, lastOnCPU: map[string]time.Duration{}, posts: map[cid]post{}, receives: map[int]Span{}, tasks: map[string]*End{},
 		arrivals: map[cid]time.Duration{}, requests: map[cid]*End{}, threads: map[int]*End{},
 	}
 }
 
 func (p *linuxParser) line(text []byte) {
-	if !bytes.Contains(text, []byte("rdma_")) {
+	if len(text) > maxEventLine {
 		return
 	}
-	m := eventForm.FindStringSubmatch(string(text))
+	line := string(text)
+	var m []string
+	if strings.Contains(line, "rdma_") {
+		m = eventForm.FindStringSubmatch(line)
+	}
 	if m == nil {
+		p.other(line)
 		return
 	}
-	e := &event{name: m[4], fields: strings.Fields(m[5])}
-	e.thread, _ = strconv.Atoi(m[1]) // eventForm has checked both
-	e.at, _ = time.ParseDuration(m[2] + "s")
+	e := &event{name: m[3], fields: strings.Fields(m[4])}
+	cpu, err := e.parseContext(m[1])
+	if err == nil && cmp.Or(e.field("cq_id="), e.field("task_id=")) != "" {
+		err = errRawFields
+	}
+	if err != nil {
+		p.refusal = cmp.Or(p.refusal, err)
+		return
+	}
 	p.used++
-	p.last = max(p.last, e.at)
+	p.last, p.lastOnCPU[cpu] = max(p.last, e.at), e.at
 	switch {
 	case strings.HasPrefix(e.name, "wc_"):
-		p.completion(e, m[3] == "svcrdma")
-	case m[3] == "svcrdma":
+		p.completion(e, m[2] == "svcrdma")
+	case m[2] == "svcrdma":
 		p.server(e)
 	default:
 		p.client(e)
 	}
+}
+
+// parseContext takes what precedes an event's name.
+func (e *event) parseContext(context string) (cpu string, err error) {
+	m := contextForm.FindStringSubmatch(context)
+	if m == nil {
+		return "", errNoContext
+	}
+	at, unit := m[5], m[6]
+	if unit == "" && !strings.Contains(at, ".") {
+		return "", errNoUnit
+	}
+	e.thread, _ = strconv.Atoi(m[1]) // contextForm has checked it
+	e.worker = strings.Contains(context, "kworker")
+	e.at, err = time.ParseDuration(at + cmp.Or(unit, "s"))
+	return m[2] + m[3] + m[4], err
+}
+
+// other takes a line that is none of the transport's tracepoints.
+func (p *linuxParser) other(line string) {
+	if strings.HasPrefix(line, "{") {
+		return // It is a span, of which there may be millions.
+	}
+	if m := gapForm.FindStringSubmatch(line); m != nil {
+		lost, _ := strconv.Atoi(m[2] + m[5]) // It is 0 if the line does not say.
+		p.lostEvents += lost
+		p.gap(p.lastOnCPU[m[1]+m[3]+m[4]])
+	} else if m := overwrittenForm.FindStringSubmatch(line); m != nil && m[1] != m[2] {
+		p.Warnings = append(p.Warnings, fmt.Sprintf("the kernel kept only the last %.20s of %.20s events; read trace_pipe instead, or raise buffer_size_kb", m[1], m[2]))
+	} else if numbersForm.MatchString(line) {
+		p.refusal = cmp.Or(p.refusal, errNoContext)
+	}
+}
+
+// gap forgets the calls that were under way at any time since from. Events of
+// theirs may be missing, which would make them seem slow or unanswered.
+func (p *linuxParser) gap(from time.Duration) {
+	p.gaps++
+	for n := len(p.Ends); n > 0 && p.Ends[n-1].Start+p.Ends[n-1].Replied > from; n-- {
+		p.Ends = p.Ends[:n-1]
+		p.leftOut++
+	}
+	for _, end := range p.begun {
+		if end.Replied == 0 {
+			p.leftOut++
+		}
+	}
+	p.begun, p.callbacks = nil, nil
+	clear(p.posts)
+	clear(p.receives)
+	clear(p.tasks)
+	clear(p.arrivals)
+	clear(p.requests)
+	clear(p.threads)
 }
 
 func (p *linuxParser) completion(e *event, server bool) {
@@ -191,6 +294,8 @@ func (p *linuxParser) server(e *event) {
 		p.begun = append(p.begun, end)
 	case e.name == "read_finished": // any thread may go on with the call
 		p.threads[e.thread] = p.requests[e.cid()]
+	case end == nil && e.name == "post_send" && e.worker: // Replies are sent by the threads of nfsd.
+		p.callbacks = append(p.callbacks, e.at)
 	case end == nil:
 	case e.name == "post_read_chunk":
 		p.posts[e.cid()] = post{end, e.at}
@@ -209,8 +314,16 @@ func (p *linuxParser) server(e *event) {
 
 // finish adds the calls that had no reply when the trace ended.
 func (p *linuxParser) finish() {
+	if p.gaps > 0 {
+		p.Warnings = append(p.Warnings, fmt.Sprintf("the kernel lost events, at least %d in %s; that leaves out %s under way then; raise buffer_size_kb",
+			max(p.lostEvents, p.gaps), units.Plural(p.gaps, "gap"), units.Plural(p.leftOut, "call")))
+	}
 	for _, end := range p.begun {
 		if end.Replied > 0 {
+			continue
+		}
+		if end.Server && len(p.callbacks) > 0 && p.callbacks[0] <= end.Start {
+			p.callbacks = p.callbacks[1:] // The reply to a callback arrives as a call does.
 			continue
 		}
 		end.Duration = max(end.Duration, p.last-end.Start)

@@ -42,6 +42,8 @@ type File struct {
 
 	// Warnings say what was left out.
 	Warnings []string
+
+	paths map[Link]Path // over each connection's life
 }
 
 // Requests sums up the completions of one name.
@@ -60,7 +62,7 @@ func Read(ctx context.Context, r io.Reader, limit int) (*File, error) {
 // readFile also gives each span to export, unless that is nil, and then carries on
 // past the limit for its sake.
 func readFile(ctx context.Context, r io.Reader, limit int, export func(*jsonSpan) error) (*File, error) {
-	b := &builder{File: File{Failures: map[string]int{}, Requests: map[string]*Requests{}}, texts: map[string]string{}}
+	b := &builder{File: File{Failures: map[string]int{}, Requests: map[string]*Requests{}, paths: map[Link]Path{}}, texts: map[string]string{}}
 	linux, spans := newLinuxParser(b), &spanParser{builder: b, ends: map[string]*End{}, limit: limit, export: export}
 	objects := splitter{object: spans.object, damage: spans.damage}
 	in := bufio.NewReaderSize(r, maxLine)
@@ -105,6 +107,8 @@ func readFile(ctx context.Context, r io.Reader, limit int, export func(*jsonSpan
 	switch {
 	case spans.exportErr != nil:
 		return nil, spans.exportErr
+	case linux.refusal != nil && len(linux.begun)+len(b.Ends)+spans.used == 0:
+		return nil, linux.refusal
 	case linux.used > 0:
 		linux.finish()
 	case spans.used > 0:

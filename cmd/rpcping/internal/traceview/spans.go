@@ -15,6 +15,8 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
+	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
@@ -149,18 +151,21 @@ func (p *spanParser) add(s *jsonSpan) {
 	switch silent := strings.HasPrefix(s.Name, "post_"); {
 	case silent || strings.HasPrefix(s.Name, "wc_"):
 		span := Span{
-			Name: p.text(s.Name), Silent: silent, CQ: uint32(a.number(trace.QueueIDKey)), ID: uint32(a.number(trace.CompletionIDKey)),
-			Start: start, Duration: duration, Bytes: uint32(a.number(trace.BytesKey)),
+			Name: p.text(s.Name), Silent: silent, CQ: uint32(a.number(flight.QueueIDKey)), ID: uint32(a.number(flight.CompletionIDKey)),
+			Start: start, Duration: duration, Bytes: uint32(a.number(flight.BytesKey)),
 		}
 		if !silent {
-			span.Status = p.text(cmp.Or(a.text(trace.StatusKey), "unknown"))
+			span.Status = p.text(cmp.Or(a.text(flight.StatusKey), "unknown"))
 			p.count(span)
 		}
 		parent := p.end(s.Parent.SpanID)
 		parent.Spans = append(parent.Spans, span)
-	case s.Name == trace.ConnectionSpan && s.Status.Code == "Error" && len(p.Lost) < maxLost:
-		peer := net.JoinHostPort(a.text(semconv.NetworkPeerAddressKey), fmt.Sprint(a.number(semconv.NetworkPeerPortKey)))
-		p.Lost = append(p.Lost, fmt.Sprintf("%.64s: %.200s", peer, s.Status.Description))
+	case s.Name == flight.ConnectionSpan:
+		link := p.link(a)
+		p.paths[link] = a.path()
+		if s.Status.Code == "Error" && len(p.Lost) < maxLost {
+			p.Lost = append(p.Lost, fmt.Sprintf("%s: %.200s", cmp.Or(link.Peer, "an unknown peer"), s.Status.Description))
+		}
 	case a[trace.XIDKey] != nil:
 		within := func(key attribute.Key) time.Duration { return max(0, min(time.Duration(a.number(key)), duration)) }
 		e := p.end(s.SpanContext.SpanID)
@@ -169,16 +174,41 @@ func (p *spanParser) add(s *jsonSpan) {
 		}
 		*e = End{
 			Server: s.SpanKind == kindServer, XID: uint32(a.number(trace.XIDKey)), ids: s.SpanContext,
-			Method: p.text(cmp.Or(s.Name, "_OTHER")), Chunks: p.text(a.text(trace.ChunksKey)),
-			Error: p.text(a.text(semconv.ErrorTypeKey)), WaitingFor: p.text(a.text(trace.WaitingForKey)),
+			Method: p.text(cmp.Or(s.Name, "_OTHER")), Chunks: p.text(a.text(spans.ChunksKey)),
+			Error: p.text(a.text(semconv.ErrorTypeKey)), WaitingFor: p.text(a.text(spans.WaitingForKey)),
 			Start: start, Duration: duration, Spans: e.Spans,
-			Wait: within(trace.WaitKey), Map: within(trace.MapKey), Handler: within(trace.HandlerKey),
-			procedure: [3]int64{a.number(trace.ProgramKey), a.number(semconv.OncRPCVersionKey), a.number(semconv.OncRPCProcedureNumberKey)},
+			link: p.link(a), path: a.path(), bytes: max(a.number(spans.SentKey), a.number(spans.ReceivedKey), 0),
+			Wait: within(spans.WaitKey), Map: within(spans.MapKey), Handler: within(spans.HandlerKey),
+			procedure: [3]int64{a.number(spans.ProgramKey), a.number(semconv.OncRPCVersionKey), a.number(semconv.OncRPCProcedureNumberKey)},
 		}
 		if status := a.text(semconv.RPCStatusCodeKey); e.Error == "" && status != Success {
 			e.Error = p.text(status)
 		}
 		p.Ends = append(p.Ends, e)
+	}
+}
+
+func (p *spanParser) link(a attributes) Link {
+	addr := func(hostKey, portKey attribute.Key) string {
+		if a[hostKey] == nil {
+			return ""
+		}
+		return p.text(net.JoinHostPort(a.text(hostKey), strconv.FormatInt(a.number(portKey), 10)))
+	}
+	return Link{
+		Peer:  addr(semconv.NetworkPeerAddressKey, semconv.NetworkPeerPortKey),
+		Local: addr(semconv.NetworkLocalAddressKey, semconv.NetworkLocalPortKey),
+	}
+}
+
+func (a attributes) path() Path {
+	return Path{
+		RoundTrip:      time.Duration(a.number(spans.RoundTripKey)),
+		Retransmits:    a.number(spans.RetransmitsKey),
+		OutOfOrder:     a.number(spans.OutOfOrderKey),
+		SocketDrops:    a.number(spans.SocketDropsKey),
+		PortErrors:     a.number(spans.PortErrorsKey),
+		PortCongestion: a.number(spans.PortCongestionKey),
 	}
 }
 

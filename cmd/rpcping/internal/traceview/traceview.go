@@ -48,6 +48,9 @@ type End struct {
 
 	Spans []Span // in order of Start
 
+	link      Link
+	path      Path
+	bytes     int64    // of the call and its reply
 	ids       spanIDs  // empty in Linux's traces
 	procedure [3]int64 // program, version and procedure, or zeros if unknown
 }
@@ -65,6 +68,9 @@ func (c Call) Method() string {
 	}
 	return c.Main().Method
 }
+
+// Error is the call's failure at either end, if any.
+func (c Call) Error() string { return cmp.Or(c.Main().Error, cmp.Or(c.Server, c.Client).Error) }
 
 // Join pairs the ends that have one XID and could be the same call. Where there
 // are several, later ones pair first: a call that was sent twice is answered by
@@ -111,16 +117,15 @@ func sameProcedure(a, b *End) bool {
 	return a.procedure == b.procedure || a.procedure == unknown || b.procedure == unknown
 }
 
-// hungAfter tells a call that hung from one that was merely in flight when its
-// trace ended.
-const hungAfter = time.Second
+// hung tells a call that hung from one that was merely in flight when its trace ended.
+func (e *End) hung() bool { return e.WaitingFor != "" && e.Duration >= time.Second }
 
 // Slowest returns the n calls that took longest, the longest first. A call that
 // hung comes before any that ended.
 func Slowest(calls []Call, n int) []Call {
 	calls = slices.Clone(calls)
 	hung := func(c Call) time.Duration {
-		if e := c.Main(); e.WaitingFor != "" && e.Duration >= hungAfter {
+		if e := c.Main(); e.hung() {
 			return e.Duration
 		}
 		return 0

@@ -118,15 +118,118 @@ func TestLinux(t *testing.T) {
 
 func TestLinuxLineForms(t *testing.T) {
 	for name, prefix := range map[string]string{
-		"tracefs":   "  nfsd-198     [000] .N...    28.%06d: ",
-		"with tgid": "  nfsd-198   (    198) [000] .....    28.%06d: ",
-		"trace-cmd": "  nfsd-198   [000]    28.%06d: ",
-		"perf":      "  nfsd   198 [000]    28.%06d: rpcrdma:",
+		"tracefs":             "  nfsd-198     [000] .N...    28.%06d: ",
+		"record-tgid":         "  nfsd-198   (-------) [000] .....    28.%06d: ",
+		"noirq-info":          "  nfsd-198     [000]     28.%06d: ",
+		"the clock tai":       "  nfsd-198     [000] .N... 1798884439.%06d: ",
+		"latency-format":      "  nfsd-198       0..... 1055%dus!: ",
+		"latency, no mark":    "  nfsd-198       0.N... 1055%dus : ",
+		"latency and verbose": "  nfsd     198   0 0 00000000 0000000e [00cc58af] 1059.%dms (+0.182ms): ",
+		"trace-cmd --date":    "  nfsd-198   [000] 1798884453.%06d: ",
+		"trace-cmd -t":        "  nfsd-198   [000] 1798884453.%06d031: ",
+		"trace-cmd -l":        "  nfsd-198     0..... 1798884453.%06d: ",
+		"trace-cmd --ts-diff": "  nfsd-198   [000] 28.%06d: (+161)   ",
+		"trace-cmd -B":        "inst:   nfsd-198   [000]    39.%06d: ",
+		"a name with digits":  "  pool 7 2-198   [000]    39.%06d: ",
+		"perf":                "  nfsd   198 [000]    28.%06d: rpcrdma:",
+		"perf, by thread":     "  nfsd   198    28.%06d: rpcrdma:",
 	} {
-		f := read(t, fmt.Sprintf(prefix+"svcrdma_decode_rqst:  cq.id=4 cid=1 xid=0x10\n"+prefix+"svcrdma_post_send: cq.id=3 cid=2\n"+
+		f := read(t, fmt.Sprintf(prefix+"svcrdma_decode_rqst:  cq.id=4 cid=1 xid=0x10\n"+prefix+"svcrdma_post_send: cq.id=3 cid=2\r\n"+
 			prefix+"svcrdma_wc_send_err: cq.id=3 cid=2 status=RETRY_EXC_ERR (12/0x0)\n", 100, 150, 400))
 		if len(f.Ends) != 1 || f.Ends[0].XID != 16 || f.Ends[0].Replied != 50*us || f.Ends[0].Error != "RETRY_EXC_ERR" {
 			t.Errorf("%s: %+v", name, f.Ends)
+		}
+	}
+}
+
+func TestLinuxTraceThatCannotBeReadSaysWhatToChange(t *testing.T) {
+	for text, want := range map[string]string{
+		"dd-232 [000] .N...  35559354586: xprtrdma_marshal: task:06@03 xid=0xedb60f4c":                     "trace_clock",
+		"kw-4 [000] 28.3: xprtrdma_mr_unmap: mr_id=4\nkw-4 [000] 28.4: xprtrdma_wc_li: cq_id=2 status=0x0": "without -R",
+		"dd-232 [000] ..... 13.388629: xprtrdma_marshal: task_id=0x6 (6) client_id=0x3 (3) xid=0xedb":      "nofields",
+		"xprtrdma_wc_receive: cq.id=2 cid=1 status=SUCCESS (0/0x0) received=148":                           "context-info",
+		"232 0 13388628612 type: 1975":                  "noraw",
+		"000000e8 00000000 000000031e064284 type: 1975": "nohex",
+	} {
+		if _, err := Read(t.Context(), strings.NewReader(text+"\n"), 1000); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", text, err, want)
+		}
+	}
+}
+
+func TestNoCallIsBlamedForLostEvents(t *testing.T) {
+	// Call 2's reply is lost on CPU 1, and so is the arrival of the call that its
+	// thread answers next. Call 3's reply is lost too. Call 5 does hang.
+	const text = `
+ nfsd-1 [001] ..... 1.000000: svcrdma_decode_rqst: cq.id=4 cid=1 xid=0x1
+ nfsd-1 [001] ..... 1.000100: svcrdma_post_send: cq.id=3 cid=1
+ nfsd-1 [001] ..... 2.000000: svcrdma_decode_rqst: cq.id=4 cid=2 xid=0x2
+ dd-9 [000] ..... 2.500000: xprtrdma_marshal: task:01@01 xid=0x3 hdr=28 xdr=84/0/0 pullup/inline
+ nfsd-1 [000] ..... 9.000000: svcrdma_post_send: cq.id=3 cid=2
+%s
+ nfsd-1 [001] ..... 10.000000: svcrdma_decode_rqst: cq.id=4 cid=4 xid=0x4
+ nfsd-1 [001] ..... 10.000100: svcrdma_post_send: cq.id=3 cid=4
+ nfsd-1 [001] ..... 11.000000: svcrdma_decode_rqst: cq.id=4 cid=5 xid=0x5
+ nfsd-2 [001] ..... 20.000000: svcrdma_post_recv: cq.id=4 cid=6
+`
+	for marker, lost := range map[string]string{
+		"CPU:1 [LOST 2859 EVENTS]":                           "2859",
+		"CPU:1 [LOST EVENTS]":                                "1",
+		"CPU:1 [2859 EVENTS DROPPED]":                        "2859",
+		"CPU:1 [EVENTS DROPPED]":                             "1",
+		"##### CPU 1 buffer started ####":                    "1",
+		" nfsd 1 [001] 9.500000: PERF_RECORD_LOST lost 2859": "2859",
+	} {
+		f := read(t, fmt.Sprintf(text, marker))
+		var got []string
+		for _, e := range f.Ends {
+			got = append(got, fmt.Sprint(e.XID, e.WaitingFor))
+		}
+		warning := "at least " + lost + " in 1 gap; that leaves out 2 calls"
+		if !slices.Equal(got, []string{"1", "4", "5handler"}) || !strings.Contains(fmt.Sprint(f.Warnings), warning) {
+			t.Errorf("%s: the calls are %q, and the warnings %q", marker, got, f.Warnings)
+		}
+	}
+	f := read(t, "# entries-in-buffer/entries-written: 255/1170   #P:1"+fmt.Sprintf(text, ""))
+	if !strings.Contains(fmt.Sprint(f.Warnings), "the last 255 of 1170 events") {
+		t.Errorf("the warnings are %q", f.Warnings)
+	}
+}
+
+func TestReplyToACallbackIsNoCall(t *testing.T) {
+	f := read(t, `
+ kworker/u4:0-13 [000] ..... 48.462672: svcrdma_post_send: cq.id=3 cid=276 num_sge=1 inv_rkey=0x00000000
+ nfsd-194 [000] ..... 48.476083: svcrdma_decode_rqst: cq.id=4 cid=205 xid=0x1 vers=1 credits=16 proc=RDMA_MSG hdrlen=28
+ nfsd-194 [000] ..... 48.481648: svcrdma_decode_rqst: cq.id=4 cid=207 xid=0x2 vers=1 credits=128 proc=RDMA_MSG hdrlen=28
+`)
+	if len(f.Ends) != 1 || f.Ends[0].XID != 2 || f.Ends[0].WaitingFor != "handler" {
+		t.Errorf("got %+v", f.Ends)
+	}
+}
+
+func TestByPeer(t *testing.T) {
+	// served is a call of 1 ms from the peer with that port.
+	id := 0
+	served := func(port int, attributes string) string {
+		id++
+		return span("nfs3/WRITE", id, 0, 2, 2020, 0, 1000, fmt.Sprintf(`{"onc_rpc.xid":%d},{"network.peer.address":"::1"},{"network.peer.port":%d}%s`, id, port, attributes))
+	}
+	text := served(1, `,{"error.type":"NFS3ERR_NOSPC"}`) + served(1, `,{"rpcrdma.network.retransmits":2}`) +
+		served(2, "") + span("wc_read", 99, 3, 1, 2020, 0, 900, succeeded) +
+		span("rpcrdma.connection", 98, 0, 1, 2020, 0, 1, `{"network.peer.address":"::1"},{"network.peer.port":2},{"rpcrdma.network.out_of_order":40}`) +
+		served(3, `,{"rpcrdma.network.retransmits":9}`)
+	f := read(t, text)
+	calls := Join(f.Ends)
+	var got []string
+	for _, p := range ByPeer(calls, []*File{f}) {
+		got = append(got, fmt.Sprint(p.Peer, " ", p.Calls, p.Errors, p.Lossy, p.LossIsTheCause()))
+	}
+	if want := []string{"[::1]:1 2 map[NFS3ERR_NOSPC:1] false false", "[::1]:2 1 map[] true true", "[::1]:3 1 map[] true false"}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	for addr, want := range map[string]bool{"::1": true, "[::1]": true, "[::1]:1": true, "[::1]:2": false, "::2": false, "": false} {
+		if calls[0].Involves(addr) != want {
+			t.Errorf("the first call involves %q: %v", addr, !want)
 		}
 	}
 }

@@ -53,7 +53,7 @@ type handleMaker struct {
 
 // init returns the root's handle.
 func (m *handleMaker) init(root int, st *unix.Stat_t, key []byte) (h Handle, err error) {
-	m.macs.New = func() any { return hmac.New(sha256.New, key) }
+	m.setKey(key)
 	m.kernel = true
 	for _, m.flags = range []int{0, atHandleFID} {
 		if m.root, m.mount, err = m.body(root, "", st); err == nil {
@@ -63,6 +63,10 @@ func (m *handleMaker) init(root int, st *unix.Stat_t, key []byte) (h Handle, err
 	m.kernel = false
 	m.root, m.mount, err = m.body(root, "", st)
 	return m.sign(m.root), err
+}
+
+func (m *handleMaker) setKey(key []byte) {
+	m.macs.New = func() any { return hmac.New(sha256.New, key) }
 }
 
 // body returns a file's handle without its tag, and the mount that the file is on.

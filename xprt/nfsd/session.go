@@ -317,6 +317,17 @@ func (c *call) reclaimComplete() status {
 	return ok
 }
 
+// fits says whether the session takes a reply of that size.
+func (s *session) fits(size int, cacheThis bool) status {
+	switch {
+	case size > int(s.fore.MaxResponse):
+		return proto.ErrRepTooBig
+	case size > int(s.fore.MaxCached) && cacheThis:
+		return proto.ErrRepTooBigToCache
+	}
+	return ok
+}
+
 // requestSize returns the length of the call, with its Read chunks.
 func (c *call) requestSize() int {
 	size := len(c.req.Msg)
@@ -352,6 +363,10 @@ func (c *call) sequence() status {
 		return proto.ErrTooManyOps
 	case c.requestSize() > int(session.fore.MaxRequest):
 		return proto.ErrReqTooBig
+	}
+	const result = 36
+	if st := session.fits(c.sizeWith(result), cacheThis); st != ok {
+		return st
 	}
 	slot := &session.slots[index]
 	repeat := slot.used && seq == slot.seq

@@ -191,33 +191,32 @@ func (c *call) admit(number uint32) status {
 	return ok
 }
 
-// replySize returns the length of the reply so far, with its payloads.
-func (c *call) replySize() int {
-	size := len(c.out.Msg)
+// reserve returns the room to keep in the reply for refusing the next operation.
+func (c *call) reserve() int {
+	if c.index+1 < c.count {
+		return 12 // SETATTR's refusal is the longest.
+	}
+	return 0
+}
+
+// sizeWith returns the length of the reply, with its payloads, its reserve and more bytes.
+func (c *call) sizeWith(more int) int {
+	size := len(c.out.Msg) + c.reserve() + more
 	for _, p := range c.resp.Payloads {
 		size += rpcmsg.Padded(len(p.Data))
 	}
 	return size
 }
 
-// fits says whether the reply may grow by more bytes, and still have room to
-// refuse the next operation.
+// fits says whether the reply may grow by more bytes.
 func (c *call) fits(more int) status {
-	if c.index+1 < c.count {
-		more += 12
-	}
-	size := c.replySize() + more
 	switch {
-	case more > c.room():
+	case more+c.reserve() > c.room():
 		return proto.ErrRepTooBig
-	case c.session == nil || c.index == 0:
+	case c.session == nil:
 		return ok
-	case size > int(c.session.fore.MaxResponse):
-		return proto.ErrRepTooBig
-	case size > int(c.session.fore.MaxCached) && c.cacheThis:
-		return proto.ErrRepTooBigToCache
 	}
-	return ok
+	return c.session.fits(c.sizeWith(more), c.cacheThis)
 }
 
 // checkName4 is checkName, with version 4's status for a name that is not empty.
@@ -432,11 +431,7 @@ func (c *call) read4() status {
 	if st := c.mayDoIO(id, proto.ShareRead); st != ok {
 		return st
 	}
-	overhead := 8
-	if c.index+1 < c.count {
-		overhead += 12
-	}
-	data, eof, st := c.read(&c.current.file, offset, count, overhead)
+	data, eof, st := c.read(&c.current.file, offset, count, 8+c.reserve())
 	c.out.Bool(eof)
 	c.putPayload(data)
 	return c.onRegular(st)
@@ -589,10 +584,7 @@ func (c *call) readdir4() status {
 	case cookie != 0 && verifier != 0:
 		return proto.ErrNotSame
 	}
-	room := min(c.room(), int(c.session.fore.MaxResponse)-c.replySize())
-	if c.index+1 < c.count {
-		room -= 12
-	}
+	room := min(c.room()-c.reserve(), int(c.session.fore.MaxResponse)-c.sizeWith(0))
 	limit := len(c.out.Msg) + min(int(min(count, maxList)), room)
 	c.out.Uint64(0)
 

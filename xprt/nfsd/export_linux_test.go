@@ -1,0 +1,19 @@
+package nfsd
+
+// FindByName makes a Dir find files as it does without privilege, and keep only so
+// many open, and so many places.
+func (d *Dir) FindByName(nodes, places int) {
+	local := d.Backend.(*localDir)
+	local.finder.byKernel, local.finder.places.limit, local.nodes.limit = false, places, nodes
+}
+
+// KeepOpen sets how many idle files a Dir keeps open.
+func (d *Dir) KeepOpen(nodes int) { d.Backend.(*localDir).nodes.limit = nodes }
+
+// SignHandle returns the handle that has body, in the export whose root's handle has rootBody.
+func SignHandle(key, rootBody, body []byte) Handle {
+	var m handleMaker
+	m.setKey(key)
+	m.root = rootBody
+	return m.sign(body)
+}

@@ -1,0 +1,97 @@
+package nfsd_test
+
+import (
+	"archive/zip"
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"testing/fstest"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsd/nfsdtest"
+)
+
+var longPath = strings.Repeat("a rather long name/", 6) + "file"
+
+func sampleFS() fstest.MapFS {
+	fsys := fstest.MapFS{
+		"empty":                 {},
+		"dir/large":             {Data: nfstest.Noise(2<<20 + 1)},
+		longPath:                {Data: []byte("deep")},
+		strings.Repeat("n", 59): {Data: []byte("the longest that fits")},
+		strings.Repeat("n", 60): {Data: []byte("the shortest that does not")},
+	}
+	for i := range 30 {
+		fsys[fmt.Sprint("many/", i)] = &fstest.MapFile{Data: []byte{byte(i)}}
+	}
+	return fsys
+}
+
+func zipOf(t *testing.T, fsys fs.FS) fs.FS {
+	var buf bytes.Buffer
+	w := zip.NewWriter(&buf)
+	must(t, errors.Join(w.AddFS(fsys), w.Close()))
+	r, err := zip.NewReader(bytes.NewReader(buf.Bytes()), int64(buf.Len()))
+	must(t, err)
+	return r
+}
+
+func TestFS(t *testing.T) {
+	for name, fsys := range map[string]fs.FS{"map": sampleFS(), "zip": zipOf(t, sampleFS())} {
+		t.Run(name, func(t *testing.T) {
+			nfsdtest.Run(t, nfsdtest.Target{
+				New:     func(*testing.T) nfsd.Backend { return nfsd.FS(fsys) },
+				Restart: func(*testing.T, nfsd.Backend) nfsd.Backend { return nfsd.FS(fsys) },
+			})
+			s := newSite(t, newServer(t, nfsd.FS(fsys), nil))
+			for _, version := range []string{"3", "4.1"} {
+				mount := s.mount(t, version, "rdma", "")
+				for name, file := range sampleFS() {
+					if got, err := mount.ReadFile(t.Context(), name); !bytes.Equal(got, file.Data) || err != nil {
+						t.Errorf("version %s: %s has %d bytes of %d, %v", version, name, len(got), len(file.Data), err)
+					}
+				}
+				if err := mount.WriteFile(t.Context(), "new", nil, 0o644); !errors.Is(err, syscall.EROFS) {
+					t.Errorf("version %s: writing gives %v", version, err)
+				}
+			}
+		})
+	}
+}
+
+func TestFSHandleFollowsNoLink(t *testing.T) {
+	top := t.TempDir()
+	export, secret := filepath.Join(top, "export"), strings.Repeat("s", 70)
+	must(t, errors.Join(os.Mkdir(export, 0o755), os.WriteFile(filepath.Join(top, "x"), nil, 0o644), os.WriteFile(filepath.Join(top, secret), nil, 0o644)))
+	if err := os.Symlink(top, filepath.Join(export, "link")); err != nil {
+		t.Skip(err)
+	}
+	// A backend in which link is a directory gives the handles that a client would make up.
+	model, b := nfsd.FS(fstest.MapFS{"link/x": {}, "link/" + secret: {}}), nfsd.FS(os.DirFS(export))
+	for _, name := range []string{"x", secret} {
+		h := lookup(t, model, "link", name)
+		if _, err := b.Getattr(t.Context(), root, h); !errors.Is(err, syscall.ESTALE) {
+			t.Errorf("%q gives %v", h, err)
+		}
+	}
+}
+
+var root = new(nfsd.Caller)
+
+func lookup(t testing.TB, b nfsd.Backend, names ...string) nfsd.Handle {
+	t.Helper()
+	h := b.Info().Root
+	for _, name := range names {
+		var err error
+		h, _, err = b.Lookup(t.Context(), root, h, name)
+		must(t, err)
+	}
+	return h
+}

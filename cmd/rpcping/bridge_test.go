@@ -22,8 +22,8 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
-// A runningBridge is 'rpcping bridge' in this process.
-type runningBridge struct {
+// A daemon is 'rpcping bridge' or 'rpcping nfs serve' in this process.
+type daemon struct {
 	urls   []string       // that it listens on
 	stop   func() outcome // its Ctrl-C
 	stdout *bufio.Reader  // after the lines of the listeners
@@ -55,15 +55,20 @@ func (w *transcript) waitFor(part string) string {
 	return w.text
 }
 
-func launchBridge(t *testing.T, listeners int, flags ...string) *runningBridge {
+func launchBridge(t *testing.T, listeners int, flags ...string) *daemon {
+	t.Helper()
+	return launch(t, listeners, append([]string{"bridge"}, flags...)...)
+}
+
+func launch(t *testing.T, listeners int, args ...string) *daemon {
 	t.Helper()
 	ctx, cancel := context.WithCancel(context.Background())
-	b := &runningBridge{stderr: new(transcript)}
+	b := &daemon{stderr: new(transcript)}
 	b.stderr.grew.L = &b.stderr.mu
 	r, w := io.Pipe()
 	ended := make(chan outcome, 1)
 	go func() {
-		status := run(ctx, append([]string{"bridge"}, flags...), w, b.stderr)
+		status := run(ctx, args, w, b.stderr)
 		w.Close()
 		ended <- outcome{status: status, stderr: b.stderr.waitFor("")}
 	}()
@@ -77,9 +82,9 @@ func launchBridge(t *testing.T, listeners int, flags ...string) *runningBridge {
 	t.Cleanup(func() { b.stop() })
 	for range listeners {
 		line, _ := stdout.ReadString('\n')
-		m := regexp.MustCompile(`^bridging (\S+) to \S+ over (iwarp|roce|tcp)\n`).FindStringSubmatch(line)
+		m := regexp.MustCompile(`^(?:bridging|serving \S+ on) (\S+) (?:to \S+ )?over (iwarp|roce|tcp)\n`).FindStringSubmatch(line)
 		if m == nil {
-			t.Fatalf("bridge printed %q, then %+v", line, b.stop())
+			t.Fatalf("it printed %q, then %+v", line, b.stop())
 		}
 		b.urls = append(b.urls, m[1])
 	}
@@ -114,6 +119,7 @@ func nullOverTCP(url string, program uint32) (uint32, error) {
 }
 
 func TestBridgeBothWays(t *testing.T) {
+	slow(t)
 	server, _ := startServe(t, "--provider", "iwarp")
 	tcp, stopBack := startBridge(t, "tcp://:0", "rdma://"+server)
 	if !strings.HasPrefix(tcp, "tcp://127.0.0.1:") {
@@ -173,6 +179,7 @@ func TestBridgeWithSeveralListeners(t *testing.T) {
 }
 
 func TestBridgeHealth(t *testing.T) {
+	slow(t)
 	server, stopServer := startServe(t, "--provider", "iwarp")
 	b := launchBridge(t, 1, "--provider", "iwarp", "--listen", "tcp://:0", "--to", "rdma://"+server, "--metrics", ":0", "--stall", "1m")
 	line, _ := b.stdout.ReadString('\n')

@@ -10,6 +10,7 @@ import (
 )
 
 func TestDemo(t *testing.T) {
+	slow(t)
 	res := rpcping(t, "demo")
 	if res.status != cli.ExitOK || res.stderr != "" {
 		t.Fatalf("%+v", res)
@@ -17,6 +18,7 @@ func TestDemo(t *testing.T) {
 	for _, want := range []string{
 		`over iwarp`, `null +1 +inline +[1-9]`, `write 1 MiB +4 +Read chunk `, `read 1 MiB +4 +Write chunk `, `long call, Reply chunk`,
 		`wc_fastreg +\d+ +\d+ .*█`, `wc_send +\d+ +\d+ `, `wc_receive +\d+`, `wc_li_done +\d+`, `wc_read +\d+`, `wc_write +\d+`,
+		`served by NFS 4.1 and read back: 101 files, 8.39 MiB`,
 		`It kept [1-9]\d* calls? over 50ms`,
 	} {
 		if !regexp.MustCompile(want).MatchString(res.stdout) {

@@ -28,6 +28,13 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
+// slow marks a test that waits out a timeout or moves much data.
+func slow(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow")
+	}
+}
+
 // An outcome is what a run of rpcping left behind.
 type outcome struct {
 	status         int

@@ -143,7 +143,7 @@ func start(t *testing.T, to netip.AddrPort, change func(*bridge)) *rig {
 	return r
 }
 
-func dialListener(t *testing.T, l service.Listener, cfg *xprt.Config) (c client, err error) {
+func dialListener(t *testing.T, l service.Listener, cfg *xprt.Config) (c *xprt.Client, err error) {
 	if l.Provider == nil {
 		c, err = xprt.DialTCP(t.Context(), nil, l.Addr, cfg)
 	} else {
@@ -156,7 +156,7 @@ func dialListener(t *testing.T, l service.Listener, cfg *xprt.Config) (c client,
 }
 
 // call returns a reply's status, then its results, or else the error.
-func call(c client, program, version, procedure uint32) string {
+func call(c *xprt.Client, program, version, procedure uint32) string {
 	h := rpcmsg.Call{XID: c.NextXID(), Method: rpcmsg.Method{Program: program, Version: version, Procedure: procedure}}
 	reply, err := c.RoundTrip(context.Background(), &xprt.Call{Msg: h.Append(nil)})
 	if err != nil {
@@ -251,7 +251,7 @@ func TestAllowListGuardsEveryListener(t *testing.T) {
 		t.Errorf("the port of MOUNT: %d, %v", port, err)
 	}
 	once := &xprt.Config{Reconnects: xprt.ReconnectNever}
-	var clients []client
+	var clients []*xprt.Client
 	for _, l := range r.Listeners {
 		c := must(dialListener(t, l, once))
 		if got := call(c, cli.NFSProgram, 3, 0); got != "0nfs." {

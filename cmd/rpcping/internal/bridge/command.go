@@ -139,10 +139,8 @@ func (b *bridge) openAndTell(ctx context.Context, e *cli.Env) error {
 	}
 	var lines strings.Builder
 	for _, l := range b.Listeners {
-		over := "tcp"
-		if l.IsRDMA() {
-			over = cli.DescribeProvider(l.Info)
-		} else if b.to.IsRDMA() {
+		over := l.Over()
+		if !l.IsRDMA() && b.to.IsRDMA() {
 			over = b.to.Provider.Name()
 		}
 		fmt.Fprintf(&lines, "bridging %s to %s over %s\n", l.Endpoint, b.to, over)

@@ -40,9 +40,11 @@ func (b *bridge) dialPlain(ctx context.Context, addr string) (net.Conn, error) {
 func (b *bridge) dialBy(ctx context.Context, addr string, dial func(context.Context, netip.Addr, string) (net.Conn, error)) (net.Conn, error) {
 	host := hostOf(addr)
 	if b.to.IsRDMA() && host == hostOf(b.to.Addr) {
-		if _, err := b.rdmaServer(ctx); err != nil {
+		server, err := b.rdmaServer(ctx)
+		if err != nil {
 			return nil, err
 		}
+		b.hosts[host].Answered(addr, server.Addr())
 	}
 	return pin.Dial(b.hosts[host], addr, func(addr string) (net.Conn, netip.Addr, error) {
 		conn, err := b.unlessOwn(dial(ctx, b.source, addr))
@@ -53,20 +55,18 @@ func (b *bridge) dialBy(ctx context.Context, addr string, dial func(context.Cont
 	})
 }
 
-// rdmaServer returns the address of the RDMA server that the gateway keeps to, which
-// takes a connection the first time if --to has a name.
-func (b *bridge) rdmaServer(ctx context.Context) (string, error) {
-	server := b.hosts[hostOf(b.to.Addr)]
-	if _, err := netip.ParseAddrPort(server.Addr(b.to.Addr)); err != nil {
-		conn, err := b.toRDMA.Dial(ctx)
-		if err != nil {
-			return "", err
-		}
-		defer conn.Close()
-		peer, _ := netip.ParseAddrPort(conn.RemoteAddr().String())
-		server.Answered(b.to.Addr, peer.Addr())
+// rdmaServer returns the address of the RDMA server that the gateway keeps to. If --to
+// has a name and the gateway has not yet connected, it makes it do so.
+func (b *bridge) rdmaServer(ctx context.Context) (netip.AddrPort, error) {
+	if addr, err := netip.ParseAddrPort(b.toRDMA.RemoteAddr()); err == nil {
+		return addr, nil
 	}
-	return server.Addr(b.to.Addr), nil
+	conn, err := b.toRDMA.Dial(ctx)
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	defer conn.Close()
+	return netip.ParseAddrPort(b.toRDMA.RemoteAddr())
 }
 
 func (b *bridge) unlessOwn(conn net.Conn, err error) (net.Conn, error) {

@@ -112,16 +112,9 @@ func (w *watch) setHealth(err error) (changed bool) {
 	return changed
 }
 
-// A client is an xprt.Client or an xprt.TCPClient.
-type client interface {
-	RoundTrip(context.Context, *xprt.Call) (*xprt.Reply, error)
-	NextXID() uint32
-	Close() error
-}
-
 // probeUntil makes a NULL call at each tick. It keeps one connection while that works.
 func (w *watch) probeUntil(ctx context.Context) {
-	var conn client
+	var conn *xprt.Client
 	hangUp := func() {
 		if conn != nil {
 			_ = conn.Close() // it has nothing to report
@@ -159,30 +152,22 @@ func (w *watch) probeUntil(ctx context.Context) {
 	service.Every(ctx, w.Tick, probe)
 }
 
-func (w *watch) connect(ctx context.Context) (client, error) {
+func (w *watch) connect(ctx context.Context) (*xprt.Client, error) {
 	// One reconnect covers a server that has merely closed the connection.
 	cfg := &xprt.Config{Credits: 1, Reconnects: 1}
-	if w.to.Provider == nil {
-		c, err := xprt.DialTCP(ctx, w.dialPlain, w.to.Addr, cfg)
-		if err != nil {
-			return nil, err
-		}
-		return c, nil
+	if !w.to.IsRDMA() {
+		return xprt.DialTCP(ctx, w.dialPlain, w.to.Addr, cfg)
 	}
 	addr, err := w.rdmaServer(ctx)
 	if err != nil {
 		return nil, err
 	}
-	c, err := xprt.Dial(ctx, w.to.Provider, addr, cfg)
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
+	return xprt.Dial(ctx, w.to.Provider, addr.String(), cfg)
 }
 
 // callNull takes a refusal of the program or its version for a sign of life. It
 // does not take SYSTEM_ERR, which is how another bridge says that its server is down.
-func callNull(ctx context.Context, c client) error {
+func callNull(ctx context.Context, c *xprt.Client) error {
 	call := rpcmsg.Call{XID: c.NextXID(), Method: rpcmsg.Method{Program: cli.NFSProgram, Version: 3}}
 	reply, err := c.RoundTrip(ctx, &xprt.Call{Msg: call.Append(nil), MaxReply: rpcmsg.MaxReplyHeader})
 	if err != nil {

@@ -107,7 +107,7 @@ func helpTemplate(t *terminal.Terminal) string {
 {{if not .HasParent}}  rpcping COMMAND [ARGUMENTS]
 {{end}}
 {{.Long}}
-{{if not .HasParent}}
+{{if .HasAvailableSubCommands}}
 ` + heading("Commands") + `{{range .Commands}}{{if .IsAvailableCommand}}  {{rpad .Name 10}} {{.Short}}
 {{end}}{{end}}{{end}}
 ` + heading("Examples") + `{{.Example}}

@@ -27,9 +27,9 @@ var Command = &cli.Command{
 	Usage:   []string{""},
 	About: `
 Starts a server and a client on loopback, over iwarp unless --provider names
-another. It moves and checks data through each kind of chunk, draws the work
-completions of one call, and lets the recorder find one slow call among many. It
-needs no privilege, module or device.`,
+another. It moves and checks data through each kind of chunk, serves a directory
+by NFS and reads it back, draws the work completions of one call, and lets the
+recorder find one slow call among many. It needs no privilege, module or device.`,
 	Examples: []string{"rpcping demo", "rpcping demo --provider roce", "rpcping demo --trace demo.json && rpcping trace demo.json"},
 	Role:     cli.Connects,
 	Setup:    func(*cli.Flags) cli.RunFunc { return runDemo },
@@ -53,7 +53,7 @@ func runDemo(ctx context.Context, e *cli.Env, args []string) (err error) {
 			return err
 		}
 	}
-	pair, err := startDemoPair(ctx, e, e.Telemetry)
+	pair, err := startDemoPair(ctx, e, new(testprog.Handler), e.Telemetry)
 	if err != nil {
 		return err
 	}
@@ -65,6 +65,9 @@ func runDemo(ctx context.Context, e *cli.Env, args []string) (err error) {
 	stats.Completions += pair.server.Stats().Completions // --trace has both ends' spans
 	if err = errors.Join(err, e.PrintJSON(bench.Report(e.Provider.Name(), total, stats))); err != nil || e.JSON {
 		return err
+	}
+	if err := readBackFiles(ctx, e); err != nil {
+		return e.Explain(err)
 	}
 	if err := drawDemoCall(ctx, e); err != nil {
 		return err
@@ -80,12 +83,12 @@ type demoPair struct {
 	served sync.WaitGroup
 }
 
-func startDemoPair(ctx context.Context, e *cli.Env, telemetry xprt.Telemetry) (*demoPair, error) {
+func startDemoPair(ctx context.Context, e *cli.Env, h xprt.Handler, telemetry xprt.Telemetry) (*demoPair, error) {
 	l, err := xprt.Listen(ctx, e.Provider, "127.0.0.1:0")
 	if err != nil {
 		return nil, err
 	}
-	p := &demoPair{addr: l.Info().LocalAddr.String(), server: e.Server(new(testprog.Handler))}
+	p := &demoPair{addr: l.Info().LocalAddr.String(), server: e.Server(h)}
 	cfg := e.ClientConfig()
 	cfg.Telemetry, p.server.Telemetry = telemetry, telemetry
 	p.served.Go(func() { _ = p.server.Serve(l) }) // if it fails, so does the dial

@@ -29,7 +29,7 @@ func traceDemo(ctx context.Context, e *cli.Env, settings xprt.Telemetry, work fu
 	var spans bytes.Buffer
 	tracer := sdktrace.NewTracerProvider(sdktrace.WithSyncer(telemetry.NewExporter(&spans)), sdktrace.WithSampler(sdktrace.AlwaysSample()))
 	settings.TracerProvider, settings.MethodName, settings.Lossless = tracer, cli.MethodName, true
-	pair, err := startDemoPair(ctx, e, settings)
+	pair, err := startDemoPair(ctx, e, new(testprog.Handler), settings)
 	if err != nil {
 		return nil, err
 	}

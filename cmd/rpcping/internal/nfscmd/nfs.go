@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/nfsserve"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/address"
@@ -48,6 +49,8 @@ One that exists gets the copy inside it.`,
 	},
 	Role:  cli.Connects,
 	Setup: setupNFS,
+
+	Subcommands: []*cli.Command{nfsserve.Command},
 }
 
 // An nfsRun is one run of an nfs command.

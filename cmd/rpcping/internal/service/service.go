@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -51,6 +52,14 @@ type Listener struct {
 
 	rdma verbs.Listener
 	tcp  net.Listener
+}
+
+// Over names the listener's provider, or TCP.
+func (l Listener) Over() string {
+	if l.IsRDMA() {
+		return cli.DescribeProvider(l.Info)
+	}
+	return "tcp"
 }
 
 // A Service holds its listeners from Open until Run returns or Close is called.

@@ -1,0 +1,66 @@
+//go:build linux
+
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/internal/loopback"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+)
+
+// serveDir runs 'rpcping nfs serve', and returns a way to run a command against it over
+// RDMA. In that command's line, @ is the server's address.
+func serveDir(t *testing.T, dir string, flags ...string) (*daemon, func(line string) outcome) {
+	t.Helper()
+	host := loopback.Addr().String()
+	d := launch(t, 2, append([]string{"nfs", "serve", dir, "--provider", "iwarp", "--state", t.TempDir(),
+		"--listen", "rdma://" + host + ":0", "--listen", "tcp://" + host + ":0"}, flags...)...)
+	mountPort := d.urls[1][strings.LastIndex(d.urls[1], ":")+1:]
+	return d, func(line string) outcome {
+		line = strings.ReplaceAll(line, "@", strings.TrimPrefix(d.urls[0], "rdma://"))
+		return rpcping(t, append(strings.Fields(line), "--provider", "iwarp", "--mount-port", mountPort)...)
+	}
+}
+
+func TestNFSServe(t *testing.T) {
+	t.Chdir(t.TempDir())
+	export := t.TempDir()
+	writeFile(t, "a", nfsData)
+	d, nfs := serveDir(t, export, "--no-root-squash")
+	nfs("nfs put a @:/a --vers 3").want(t, cli.ExitOK)
+	nfs("nfs get @:/a b --vers 4.1").want(t, cli.ExitOK)
+	rpcping(t, "nfs", "get", strings.TrimPrefix(d.urls[1], "tcp://")+":/a", "c", "--tcp", "--vers", "4.1").want(t, cli.ExitOK)
+	wantFiles(t, map[string][]byte{"a": nfsData, "b": nfsData, "c": nfsData})
+	if res := d.stop(); res.status != cli.ExitOK || res.stderr != "" {
+		t.Errorf("%+v", res)
+	}
+
+	_, nfs = serveDir(t, export, "--no-root-squash", "--read-only")
+	nfs("nfs ls @:/").want(t, cli.ExitOK, "a\n")
+	nfs("nfs put a @:/b").want(t, cli.ExitFailed, "read-only")
+}
+
+func TestNFSServeKeepsOutByDefault(t *testing.T) {
+	export := t.TempDir()
+	rpcping(t, "nfs", "serve", export, "--listen", "rdma://").want(t, cli.ExitUsage, "add --allow")
+	rpcping(t, "nfs", "serve").want(t, cli.ExitUsage, "missing DIR", "'rpcping nfs serve --help'")
+	rpcping(t, "nfs", "serve", export+"/none", "--state", t.TempDir()).want(t, cli.ExitFailed, "cannot export", "no such file")
+
+	d, nfs := serveDir(t, export, "--allow", "192.0.2.0/24")
+	nfs("nfs ls @:/").want(t, cli.ExitFailed, "rejected")
+	if _, err := nullOverTCP(d.urls[1], 100003); err == nil {
+		t.Error("a client that is not listed got a reply")
+	}
+
+	if os.Geteuid() == 0 {
+		nfstest.Must(t, os.Chmod(export, 0o755))
+		writeFile(t, filepath.Join(export, "secret"), nfsData)
+		_, nfs = serveDir(t, export)
+		nfs("nfs get @:/secret -").want(t, cli.ExitFailed, "permission denied")
+	}
+}

@@ -22,7 +22,7 @@ func TestSelfTestOnStandIns(t *testing.T) {
 	}
 	res := rpcping(t, "doctor", "--self-test", standin.Addr, "--timeout", "1m")
 	res.want(t, cli.ExitOK, "registration per-call", "ok   cancel")
-	if windows := strings.Contains(res.stdout, "registration windows"); windows != (standin.Driver() == "mlx5") {
+	if windows := strings.Contains(res.stdout, "registration windows"); windows != standin.HasWindows() {
 		t.Errorf("windows were tested: %t", windows)
 	}
 

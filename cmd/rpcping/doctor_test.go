@@ -73,6 +73,7 @@ func TestDoctorUnreachable(t *testing.T) {
 }
 
 func TestDoctorBlamesThePathOnlyOnEvidence(t *testing.T) {
+	slow(t)
 	large := func(resp *xprt.Response) bool {
 		return len(resp.Payloads) > 0 && len(resp.Payloads[0].Data) == 16<<10
 	}
@@ -151,7 +152,7 @@ func TestDoctorSendsALongCallOnlyIfAsked(t *testing.T) {
 func TestSelfTest(t *testing.T) {
 	res := rpcping(t, "doctor", "--self-test", "--provider", "iwarp", "--json")
 	res.want(t, cli.ExitOK, "registration frwr")
-	for check, part := range map[string]string{"long and Reply": "to 1048576 bytes", "under load": "1200 calls", "cancel": "the buffer was safe"} {
+	for check, part := range map[string]string{"long and Reply": "to 1048576 bytes", "under load": "1200 calls", "plain slices": "16 reads", "cancel": "the buffer was safe"} {
 		wantFinding(t, doctorFindings(t, res), check, good, part)
 	}
 	rpcping(t, "doctor", "--self-test", "nfs1").want(t, cli.ExitUsage, "takes an IP address")

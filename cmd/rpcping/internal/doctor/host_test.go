@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -74,5 +75,19 @@ func TestCureForARejectedMTU(t *testing.T) {
 	err := &verbs.OpError{Provider: "roce", Op: "connect", Err: errors.Join(verbs.ErrRejected, verbs.ErrMTU)}
 	if cure := cureForDial(&attempt{provider: "roce", err: err}, "192.0.2.1:20049"); !strings.Contains(cure, "same MTU") {
 		t.Errorf("the cure is %q", cure)
+	}
+}
+
+func TestLoss(t *testing.T) {
+	for want, infos := range map[verdict][]verbs.Info{
+		good:  {{}, {PortCongestion: 1}},
+		doubt: {{Retransmits: 1}, {OutOfOrder: 1}, {PortErrors: 1}},
+	} {
+		for _, info := range infos {
+			info.RemoteAddr = netip.MustParseAddrPort("192.0.2.2:20049")
+			if f := checkLoss(info); f.Verdict != want || strings.Contains(f.Text, "192.0.2.2 loses") != (want == doubt) {
+				t.Errorf("%+v gives %+v", info, f)
+			}
+		}
 	}
 }

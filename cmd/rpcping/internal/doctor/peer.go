@@ -186,6 +186,9 @@ func (p *peer) examine(ctx context.Context) error {
 		return err
 	}
 	p.checkInvalidation()
+	if conns := p.client.Conns(); len(conns) > 0 {
+		p.add(checkLoss(conns[0].Verbs))
+	}
 	return ctx.Err()
 }
 
@@ -227,6 +230,23 @@ func (p *peer) checkInvalidation() {
 		f.Text = "local: the server does not take up remote invalidation"
 	}
 	p.add(f)
+}
+
+// checkLoss reads the counters of a connection that has carried the other checks.
+func checkLoss(info verbs.Info) finding {
+	f := finding{Check: "loss", Verdict: good}
+	f.Text = fmt.Sprintf("%s sent again, %d out of order", units.Plural(info.Retransmits, "packet"), info.OutOfOrder)
+	if info.RoundTrip > 0 {
+		f.Text += ", round trip " + units.Duration(info.RoundTrip)
+	}
+	if info.PortErrors+info.PortCongestion > 0 {
+		f.Text += fmt.Sprintf("; the device's port counted %d errors and %d marks of congestion", info.PortErrors, info.PortCongestion)
+	}
+	if info.Retransmits+info.OutOfOrder+info.PortErrors > 0 {
+		f.Verdict, f.Text = doubt, fmt.Sprintf("the path to %v loses or delays packets: %s", info.RemoteAddr.Addr(), f.Text)
+		f.Cure = "look for errors and drops on each link of the way (ip -s link, ethtool -S DEV), and measure with 'rpcping bench'"
+	}
+	return f
 }
 
 func (p *peer) checkMount(ctx context.Context) {

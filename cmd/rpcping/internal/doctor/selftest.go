@@ -14,10 +14,13 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
@@ -189,6 +192,7 @@ func (t *trial) steps(info xprt.ConnInfo) []selfTestStep {
 		{"both at once", t.kind(testprog.Echo, sizes, func(s xprt.Stats) uint64 { return min(s.ReadChunks, s.WriteChunks) })},
 		{"long and Reply", t.kind(testprog.Long, sizes, func(s xprt.Stats) uint64 { return min(s.LongCalls, s.ReplyChunks) })},
 		{"under load", func(ctx context.Context) (string, error) { return t.load(ctx, small) }},
+		{"plain slices", t.plainSlices},
 		{"invalidation", t.invalidation},
 		{"cancel", func(ctx context.Context) (string, error) { return t.cancel(ctx, small) }},
 	}
@@ -205,22 +209,47 @@ func (t *trial) call(ctx context.Context, c *testprog.Call) error {
 	return c.Check(reply)
 }
 
+// callInOwnMemory moves a call's chunks to memory from Alloc, which ibv registers
+// differently, and makes the call.
+func (t *trial) callInOwnMemory(ctx context.Context, c *testprog.Call) error {
+	var chunks []*[]byte
+	for i := range c.Payloads {
+		chunks = append(chunks, &c.Payloads[i].Data)
+	}
+	for i := range c.Sinks {
+		chunks = append(chunks, &c.Sinks[i])
+	}
+	for _, chunk := range chunks {
+		own, err := t.provider.Alloc(max(len(*chunk), 1))
+		if err != nil {
+			return err
+		}
+		defer t.provider.Free(own)
+		*chunk = own[:copy(own, *chunk)]
+	}
+	return t.call(ctx, c)
+}
+
 // kind returns a step that calls a procedure with each size, and checks by the
 // client's counters that the calls took the way that is under test.
 func (t *trial) kind(procedure uint32, sizes []int, count func(xprt.Stats) uint64) func(context.Context) (string, error) {
 	return func(ctx context.Context) (string, error) {
 		before := t.client.Stats()
 		for _, size := range sizes {
-			if err := t.call(ctx, testprog.NewCall(procedure, size)); err != nil {
+			c := testprog.NewCall(procedure, size)
+			if err := t.call(ctx, c); err != nil {
 				return "", fmt.Errorf("%d bytes: %w", size, err)
+			}
+			if err := t.callInOwnMemory(ctx, c); err != nil {
+				return "", fmt.Errorf("%d bytes of the provider's memory: %w", size, err)
 			}
 		}
 		after := t.client.Stats()
 		if after.Reconnects > before.Reconnects {
 			return "", errors.New("the connection was lost, and the calls succeeded on another; --verbose says why")
 		}
-		if n := count(after) - count(before); n < uint64(len(sizes)) {
-			return "", fmt.Errorf("only %d of %d calls went this way", n, len(sizes))
+		if n := count(after) - count(before); n < uint64(2*len(sizes)) {
+			return "", fmt.Errorf("only %d of %d calls went this way", n, 2*len(sizes))
 		}
 		return fmt.Sprintf("%d to %d bytes", sizes[0], sizes[len(sizes)-1]), nil
 	}
@@ -250,6 +279,24 @@ func (t *trial) load(ctx context.Context, size int) (string, error) {
 		errs = append(errs, fmt.Errorf("the connection was lost %s; --verbose says why", units.Plural(n, "time")))
 	}
 	return fmt.Sprintf("%d calls, %d at a time, in %s", callers*rounds, callers, units.Duration(time.Since(start))), cmp.Or(errs...)
+}
+
+// plainSlices reads into memory that the provider has never seen, as most programs do,
+// which a device must lock or copy: one read at a time, and then all at once.
+func (t *trial) plainSlices(ctx context.Context) (string, error) {
+	const reads, size = 16, 1 << 20
+	for _, atOnce := range []int{1, reads} {
+		var group errgroup.Group
+		group.SetLimit(atOnce)
+		for range reads {
+			group.Go(func() error { return t.call(ctx, testprog.NewCall(testprog.Source, size)) })
+		}
+		if err := group.Wait(); err != nil {
+			return "", fmt.Errorf("%d at a time: %w", atOnce, err)
+		}
+	}
+	limit := host{root: packetio.Root}.checkMemlock().Text
+	return fmt.Sprintf("%d reads of %s, one by one and at once; memlock: %s", reads, units.ExactSize(size), limit), nil
 }
 
 func (t *trial) invalidation(context.Context) (string, error) {

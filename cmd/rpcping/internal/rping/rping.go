@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/histogram"
@@ -119,8 +120,8 @@ var modes = map[Mode]struct{ client, server func(*session) error }{
 // Dial runs a client against addr. Once it is connected, the end of ctx stops
 // it without an error. The Result is nil only if it never connected.
 func Dial(ctx context.Context, p verbs.Provider, addr string, cfg Config) (*Result, error) {
-	return run(ctx, cfg, false, func(ctx context.Context, qc verbs.QPConfig) (verbs.QP, error) {
-		return p.Resolve(ctx, addr, qc)
+	return run(ctx, cfg, false, func(ctx context.Context, qc verbs.QPConfig, connect connector) error {
+		return verbs.Dial(ctx, p, addr, qc, connect)
 	})
 }
 
@@ -131,10 +132,19 @@ func Serve(ctx context.Context, req verbs.ConnRequest, cfg Config) (*Result, err
 		req.Reject()
 		return nil, err
 	}
-	return run(ctx, cfg, true, func(_ context.Context, qc verbs.QPConfig) (verbs.QP, error) { return req.Open(qc) })
+	return run(ctx, cfg, true, func(ctx context.Context, qc verbs.QPConfig, connect connector) error {
+		qp, err := req.Open(qc)
+		if err != nil {
+			return err
+		}
+		return connect(ctx, qp)
+	})
 }
 
-func run(ctx context.Context, cfg Config, server bool, open func(context.Context, verbs.QPConfig) (verbs.QP, error)) (*Result, error) {
+// A connector makes a session of a queue pair, or closes it.
+type connector = func(context.Context, verbs.QP) error
+
+func run(ctx context.Context, cfg Config, server bool, open func(context.Context, verbs.QPConfig, connector) error) (*Result, error) {
 	if err := cfg.Check(); err != nil {
 		return nil, err
 	}
@@ -143,17 +153,27 @@ func run(ctx context.Context, cfg Config, server bool, open func(context.Context
 	if server {
 		cfg.Size, body = max(cfg.Size, 64<<10), modes[cfg.Mode].server
 	}
-	s := &session{ctx: ctx, cfg: cfg, server: server}
-	defer s.close()
-	if err := s.connect(open); err != nil {
+	var s *session
+	opening, cancel := context.WithTimeout(ctx, cmp.Or(cfg.Timeout, math.MaxInt64))
+	defer cancel()
+	err := open(opening, verbs.QPConfig{SendDepth: cfg.Depth + spareSends, RecvDepth: 2}, func(opening context.Context, qp verbs.QP) error {
+		s = &session{ctx: ctx, cfg: cfg, server: server, qp: qp}
+		err := s.connect(opening)
+		if err != nil {
+			s.close()
+		}
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
+	defer s.close()
 	if cfg.Connected != nil {
 		cfg.Connected(s.Info)
 	}
 
 	start := time.Now()
-	err := body(s)
+	err = body(s)
 	s.Elapsed = time.Since(start)
 	switch {
 	case ctx.Err() != nil && errors.Is(err, ctx.Err()):

@@ -50,12 +50,7 @@ type buffer struct {
 	region verbs.Region
 }
 
-func (s *session) connect(open func(context.Context, verbs.QPConfig) (verbs.QP, error)) (err error) {
-	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
-	defer cancel()
-	if s.qp, err = open(ctx, verbs.QPConfig{SendDepth: s.cfg.Depth + spareSends, RecvDepth: 2}); err != nil {
-		return err
-	}
+func (s *session) connect(ctx context.Context) error {
 	if s.cfg.Trace != nil {
 		s.qp = trace.Wrap(s.ctx, s.qp, *s.cfg.Trace)
 	}
@@ -72,7 +67,7 @@ func (s *session) connect(open func(context.Context, verbs.QPConfig) (verbs.QP, 
 	if err := s.postRecv(); err != nil {
 		return err
 	}
-	err = s.qp.Connect(ctx, verbs.ConnParam{ResponderResources: 1, InitiatorDepth: 1, RNRRetry: 7})
+	err := s.qp.Connect(ctx, verbs.ConnParam{ResponderResources: 1, InitiatorDepth: 1, RNRRetry: 7})
 	s.Info = s.qp.Info()
 	return err
 }
@@ -124,9 +119,6 @@ func (s *session) mapWhole(b *buffer) (err error) {
 
 // close drains the queue pair, and counts the completions that nobody waited for.
 func (s *session) close() {
-	if s.qp == nil {
-		return
-	}
 	s.timer.Stop()
 	_ = s.qp.Close() // the run's outcome is settled
 	for _, queue := range []chan verbs.WC{s.sends, s.recvs} {

@@ -47,6 +47,7 @@ func serveAltered(t *testing.T, s *xprt.Server, alter func(context.Context, *xpr
 }
 
 func TestBenchEveryOp(t *testing.T) {
+	slow(t)
 	for _, provider := range []string{"iwarp", "roce"} {
 		if provider == "roce" && runtime.GOOS != "linux" {
 			continue
@@ -67,6 +68,7 @@ func TestBenchEveryOp(t *testing.T) {
 }
 
 func TestBenchForADuration(t *testing.T) {
+	slow(t)
 	addr, _ := startServe(t, "--provider", "iwarp")
 	r := benchJSON(t, addr, "--op", "null", "--size", "1G", "--duration", "50ms")
 	l := r.Latency
@@ -120,6 +122,7 @@ func TestBenchSummarizesOnInterrupt(t *testing.T) {
 }
 
 func TestBenchTimesOut(t *testing.T) {
+	slow(t)
 	addr := serveAltered(t, new(xprt.Server), func(ctx context.Context, _ *xprt.Response) { <-ctx.Done() })
 	res := rpcping(t, "bench", addr, "--provider", "iwarp", "-c", "1000", "--timeout", "0.5")
 	if res.status != cli.ExitFailed || !strings.Contains(res.stderr, addr) || strings.Count(res.stderr, "\n") != 1 {

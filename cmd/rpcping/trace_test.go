@@ -2,98 +2,69 @@ package main
 
 import (
 	"context"
-	"io"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
+
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/telemetry"
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
-// A lagging writer holds each write back.
-type lagging struct {
-	io.Writer
-	delay time.Duration
-}
-
-func (w lagging) Write(p []byte) (int, error) {
-	time.Sleep(w.delay)
-	return w.Writer.Write(p)
-}
-
-// slowLink returns an address whose one connection leads to addr, with a delay each way.
-func slowLink(t *testing.T, addr string, delay time.Duration) string {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
+// traceEchoes makes 32 calls on a simulated network and a fake clock, so that they take
+// only the time that is planted, and writes the two ends' files.
+func traceEchoes(t *testing.T, files [2]string, link, handler time.Duration, credits, depth int) {
+	var ends [2]xprt.Telemetry
+	for i, name := range files {
+		f, err := os.Create(name)
+		nfstest.Must(t, err)
+		defer f.Close()
+		ends[i] = xprt.Telemetry{TracerProvider: sdktrace.NewTracerProvider(sdktrace.WithSyncer(telemetry.NewExporter(f))), Lossless: true}
 	}
-	var wg sync.WaitGroup
-	t.Cleanup(func() { l.Close(); wg.Wait() })
-	wg.Go(func() {
-		near, err := l.Accept()
-		if err != nil {
-			return
-		}
-		defer near.Close()
-		far, err := net.Dial("tcp", addr)
-		if err != nil {
-			t.Error(err)
-			return
-		}
-		wg.Go(func() {
-			_, _ = io.Copy(lagging{far, delay}, near)
-			far.Close()
-		})
-		_, _ = io.Copy(lagging{near, delay}, far)
-	})
-	return l.Addr().String()
+	network := simnet.New(simnet.Config{Faults: simnet.Faults{Delay: link}})
+	near, far := network.Provider("192.0.2.1", nil), network.Provider("192.0.2.2", nil)
+	server := &xprt.Server{Credits: credits, Telemetry: ends[1], Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+		time.Sleep(handler)
+		new(testprog.Handler).ServeRPC(ctx, req, resp)
+	})}
+	defer server.Close()
+	l, err := xprt.Listen(t.Context(), far, "192.0.2.2")
+	nfstest.Must(t, err)
+	go func() { _ = server.Serve(l) }()
+	client, err := xprt.Dial(t.Context(), near, "192.0.2.2", &xprt.Config{Telemetry: ends[0]})
+	nfstest.Must(t, err)
+	defer client.Close()
+	_, err = load.Run(t.Context(), client, load.Config{Procedure: testprog.Echo, Size: 8 << 10, Count: 32, Depth: depth})
+	nfstest.Must(t, err)
 }
 
 func TestTraceBlamesThePlantedDelay(t *testing.T) {
-	const delay = 100 * time.Millisecond
+	const short, long = 10 * time.Microsecond, 5 * time.Millisecond
 	for want, tc := range map[string]struct {
-		handler, link time.Duration
-		credits       int
-		calls, depth  string
+		link, handler  time.Duration
+		credits, depth int
 	}{
-		"server":      {handler: 2 * delay, calls: "3", depth: "1"},
-		"wire":        {link: delay / 2, calls: "3", depth: "1"},
-		"credit wait": {handler: delay / 10, credits: 1, calls: "32", depth: "32"},
+		"server":      {link: short, handler: long, depth: 1},
+		"wire":        {link: long, handler: short, depth: 1},
+		"credit wait": {link: short, handler: long, credits: 1, depth: 32},
 	} {
 		t.Run(want, func(t *testing.T) {
-			clientFile, serverFile := filepath.Join(t.TempDir(), "client.json"), filepath.Join(t.TempDir(), "server.json")
-			tracing, err := telemetry.Start(t.Context(), telemetry.Config{TraceFile: serverFile, Warn: func(err error) { t.Error(err) }})
-			if err != nil {
-				t.Fatal(err)
-			}
-			server := &xprt.Server{Credits: tc.credits, Telemetry: xprt.Telemetry{TracerProvider: tracing.TracerProvider}}
-			addr := serveAltered(t, server, func(context.Context, *xprt.Response) { time.Sleep(tc.handler) })
-			if tc.link > 0 {
-				addr = slowLink(t, addr, tc.link)
-			}
-			benchJSON(t, addr, "--op", "echo", "--size", "8k", "-c", tc.calls, "--depth", tc.depth, "--trace", clientFile)
-			server.Close()
-			if err := tracing.Close(); err != nil {
-				t.Fatal(err)
-			}
-
-			res := rpcping(t, "trace", clientFile, serverFile)
-			if res.status != cli.ExitOK || !strings.Contains(res.stdout, tc.calls+" calls seen at both ends\n") ||
-				!strings.Contains(res.stdout, "Most time went to: "+want+".") {
-				t.Errorf("status %d:\n%s%s", res.status, res.stdout, res.stderr)
-			}
+			files := [2]string{filepath.Join(t.TempDir(), "client.json"), filepath.Join(t.TempDir(), "server.json")}
+			synctest.Test(t, func(t *testing.T) { traceEchoes(t, files, tc.link, tc.handler, tc.credits, tc.depth) })
+			rpcping(t, "trace", files[0], files[1]).want(t, cli.ExitOK, "32 calls seen at both ends\n", "Most time went to: "+want+".")
 			if want != "credit wait" {
 				want = "wire and server"
 			}
-			if res = rpcping(t, "trace", clientFile); !strings.Contains(res.stdout, "Most time went to: "+want+".") {
-				t.Errorf("from the client's file alone:\n%s%s", res.stdout, res.stderr)
-			}
+			rpcping(t, "trace", files[0]).want(t, cli.ExitOK, "Most time went to: "+want+".")
 		})
 	}
 }

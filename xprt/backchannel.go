@@ -72,8 +72,8 @@ func (c *ServerConn) callBack(ctx context.Context, call *Call) (_ *Reply, err er
 	if err != nil {
 		return nil, err
 	}
-	if room := c.inlineSend - rpcrdma.MinHeaderLen; size.call > room {
-		return nil, fmt.Errorf("%w: a backchannel call of %d bytes, and %d fit inline", ErrTooLarge, size.call, room)
+	if room := c.inlineSend - rpcrdma.MinHeaderLen; size.Call > room {
+		return nil, fmt.Errorf("%w: a backchannel call of %d bytes, and %d fit inline", ErrTooLarge, size.Call, room)
 	}
 	if !call.Deadline.IsZero() {
 		var cancel context.CancelFunc
@@ -87,9 +87,9 @@ func (c *ServerConn) callBack(ctx context.Context, call *Call) (_ *Reply, err er
 		return nil, err
 	}
 
-	record := c.observer.Call(ctx, call.Msg, size.call)
+	record := c.observer.Call(ctx, call.Msg, size.Call)
 	defer func() { record.End(err) }()
-	bc := &backCall{call: call, size: size.call, record: record, result: make(chan outcome, 1)}
+	bc := &backCall{call: call, size: size.Call, record: record, result: make(chan outcome, 1)}
 	if err := c.queueBackCall(bc); err != nil {
 		return nil, err
 	}

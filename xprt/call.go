@@ -12,6 +12,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 )
 
 // A Payload is the bytes of an XDR item that is kept apart from its message.
@@ -88,7 +89,7 @@ type RoundTripper interface {
 
 // beforeSend runs the call's hook, if it has one, and checks that the call still
 // has its XID and the size that was measured.
-func (call *Call) beforeSend(size callSize) error {
+func (call *Call) beforeSend(size chunks.Size) error {
 	if call.BeforeSend == nil {
 		return nil
 	}
@@ -97,7 +98,7 @@ func (call *Call) beforeSend(size callSize) error {
 		return err
 	}
 	after, err := measure(call, math.MaxInt32)
-	if err == nil && (after.call != size.call || word(call.Msg) != xid) {
+	if err == nil && (after.Call != size.Call || word(call.Msg) != xid) {
 		err = fmt.Errorf("%w: BeforeSend changed its XID or its length", ErrInvalidCall)
 	}
 	return err
@@ -155,7 +156,7 @@ func (r *Reply) Payload(i, offset int) (data []byte, next int, err error) {
 	}
 	switch n := int(claimed); {
 	// Among several sinks, a much longer chunk may be another payload's.
-	case len(placed) == n, n > 0 && len(placed) > n && (len(r.Placed) == 1 || len(placed) <= n+maxPadding):
+	case len(placed) == n, n > 0 && len(placed) > n && (len(r.Placed) == 1 || len(placed) <= n+chunks.MaxPadding):
 		return placed[:n], offset + 4, nil
 	case len(placed) > 0:
 		return nil, 0, fmt.Errorf("xprt: %w: a payload of %d bytes, of which %d were placed", ErrBadReply, n, len(placed))
@@ -207,24 +208,17 @@ func (r *Reply) spoil() {
 	*r = Reply{spoiled: true}
 }
 
-// callSize has a call's lengths, with XDR padding.
-type callSize struct {
-	call     int // Msg and Payloads
-	maxReply int
-	sinks    int
-}
-
 // measure checks a call against its contract and the limit.
-func measure(call *Call, limit int) (callSize, error) {
+func measure(call *Call, limit int) (chunks.Size, error) {
 	if call == nil || len(call.Msg) < 8 || len(call.Msg)%4 != 0 || word(call.Msg[4:]) != rpcmsg.TypeCall {
-		return callSize{}, fmt.Errorf("%w: Msg must be whole XDR words that start with an XID and CALL, with no record mark", ErrInvalidCall)
+		return chunks.Size{}, fmt.Errorf("%w: Msg must be whole XDR words that start with an XID and CALL, with no record mark", ErrInvalidCall)
 	}
 	if call.MaxReply < 0 {
-		return callSize{}, fmt.Errorf("%w: MaxReply is %d", ErrInvalidCall, call.MaxReply)
+		return chunks.Size{}, fmt.Errorf("%w: MaxReply is %d", ErrInvalidCall, call.MaxReply)
 	}
 	payloads, err := rpcmsg.CheckPayloads(call.Msg, call.Payloads)
 	if err != nil {
-		return callSize{}, fmt.Errorf("%w: %w", ErrInvalidCall, err)
+		return chunks.Size{}, fmt.Errorf("%w: %w", ErrInvalidCall, err)
 	}
 	var sinks int64
 	for _, s := range call.Sinks {
@@ -235,10 +229,10 @@ func measure(call *Call, limit int) (callSize, error) {
 		maxReply = min(defaultMaxReply, limit)
 	}
 	if n := int64(len(call.Msg)) + payloads; n > int64(limit) {
-		return callSize{}, fmt.Errorf("%w: the call has %d bytes, and MaxMessage is %d", ErrTooLarge, n, limit)
+		return chunks.Size{}, fmt.Errorf("%w: the call has %d bytes, and MaxMessage is %d", ErrTooLarge, n, limit)
 	}
 	if maxReply > limit || sinks > int64(limit-maxReply) {
-		return callSize{}, fmt.Errorf("%w: MaxReply is %d and Sinks have %d bytes, and MaxMessage is %d", ErrTooLarge, maxReply, sinks, limit)
+		return chunks.Size{}, fmt.Errorf("%w: MaxReply is %d and Sinks have %d bytes, and MaxMessage is %d", ErrTooLarge, maxReply, sinks, limit)
 	}
-	return callSize{call: len(call.Msg) + int(payloads), maxReply: rpcmsg.Padded(maxReply), sinks: int(sinks)}, nil
+	return chunks.Size{Call: len(call.Msg) + int(payloads), MaxReply: rpcmsg.Padded(maxReply), Sinks: int(sinks)}, nil
 }

@@ -24,9 +24,8 @@ type Client struct {
 	// connections (client_redial.go). A clientConn owns the calls that hold its credits,
 	// and its wire owns how they travel.
 
-	// open makes a connection's wire, and sets its fields that depend on that. If it
-	// fails after it has set cc.wire, the caller tears the connection down.
-	open func(ctx context.Context, cc *clientConn) error
+	// open returns a connection with its wire, ready for the Client to adopt.
+	open func(context.Context, *Client) (*clientConn, error)
 
 	addr     string
 	remote   netip.AddrPort // of the first connection
@@ -59,7 +58,7 @@ type Client struct {
 var errClientClosed = fmt.Errorf("the client is closed: %w", net.ErrClosed)
 
 // newClient returns a client whose connections open makes.
-func newClient(ctx context.Context, addr string, cfg *Config, role observe.Role, open func(context.Context, *clientConn) error) (*Client, error) {
+func newClient(ctx context.Context, addr string, cfg *Config, role observe.Role, open func(context.Context, *Client) (*clientConn, error)) (*Client, error) {
 	settings, err := cfg.withDefaults()
 	if err != nil {
 		return nil, err
@@ -205,7 +204,7 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 		return contextError(ctx)
 	}
 	xid := word(call.Msg)
-	record := c.observer.Call(ctx, call.Msg, size.call)
+	record := c.observer.Call(ctx, call.Msg, size.Call)
 	r := c.newRPC(xid)
 	if r == nil {
 		err = fmt.Errorf("%w: %#x", ErrXIDInUse, xid)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -93,9 +92,6 @@ type clientConn struct {
 	stop       context.CancelCauseFunc
 	maxCredits int
 
-	// otherAddrs are those that are left to try, if it fails to open.
-	otherAddrs []netip.AddrPort
-
 	// onStream says that the wire is a byte stream. It has no credits of its own, so a
 	// call can be repeated on it. And many servers run its calls one at a time.
 	onStream bool
@@ -124,8 +120,8 @@ type clientConn struct {
 	blocked    bool  // it takes no calls, because a cancelled one may hold them up
 }
 
-func (c *Client) newConn(addr string) *clientConn {
-	cc := &clientConn{client: c, addr: addr}
+func (c *Client) newConn() *clientConn {
+	cc := &clientConn{client: c}
 	cc.observer = c.observer
 	cc.calls.init(cc)
 	cc.ctx, cc.stop = context.WithCancelCause(c.ctx)
@@ -180,18 +176,23 @@ func (cc *clientConn) take(r *rpc) {
 	cc.calls.add(r)
 }
 
-// prepare drops the lock to run the call's BeforeSend and then marshal, which may be nil.
-// It reports whether the call is to be sent, and otherwise has seen to it.
-func (cc *clientConn) prepare(r *rpc, marshal func(*rpc) error) bool {
+// prepare drops the lock to run step, which makes a call ready to be sent. It reports
+// whether the call is to be sent, and otherwise has seen to it.
+func (cc *clientConn) prepare(r *rpc, step func(*rpc) error) bool {
 	cc.unlocked++
 	var pending clientWork // if a timer is repeating the call, and has ended others
 	cc.mu.UnlockTakingWork(&pending)
-	err := r.call.beforeSend(r.size)
-	if err == nil && marshal != nil {
-		err = marshal(r)
-	}
+	err := step(r)
 	cc.mu.Lock()
 	cc.mu.Work = pending
+	return cc.prepared(r, err)
+}
+
+// sign runs the call's BeforeSend, as a step of prepare.
+func (r *rpc) sign() error { return r.call.beforeSend(r.size) }
+
+// prepared is the part of prepare that follows its step.
+func (cc *clientConn) prepared(r *rpc, err error) bool {
 	cc.relock()
 	if cc.ended() {
 		return false
@@ -215,7 +216,7 @@ func (cc *clientConn) relock() {
 func (cc *clientConn) noteSent(r *rpc) {
 	r.state = sent
 	r.resend.Sent()
-	cc.counters.N[observe.BytesSent] += uint64(r.size.call)
+	cc.counters.N[observe.BytesSent] += uint64(r.size.Call)
 	if r.resend.Sends() > 1 {
 		cc.counters.N[observe.Resends]++
 	} else if r.call.ResendAfter <= 0 || !cc.mayResend(r) {
@@ -268,7 +269,7 @@ func (cc *clientConn) countReply(r *rpc) (wanted bool) {
 		cc.dropPlaceholder(r)
 		return false
 	case revoking:
-		r.mrs.Answered()
+		r.offer.MRs.Answered()
 		return false // What the server wrote may have been discarded, so this is no answer.
 	}
 	return true
@@ -302,13 +303,16 @@ func (r *rpc) reclaimed() {
 // longer reach.
 func (cc *clientConn) settle(r *rpc) {
 	reply, err := r.reply, r.err
-	if reply != nil && r.replyChunk != nil {
-		err = r.offer.complete(r, reply)
+	if reply != nil && r.offer.HasReplyChunk() {
+		err = r.completeChunks(reply)
 	}
 	if err == nil && !rpcmsg.Is(reply.Msg, r.XID, rpcmsg.TypeReply) { // RFC 8166, 4.2.1
-		err = badReply("its RPC message is not a reply with XID %#x", r.XID)
+		err = fmt.Errorf("%w: its RPC message is not a reply with XID %#x", ErrBadReply, r.XID)
 	}
 	if err != nil {
+		if reply != nil && reply.chunk != nil {
+			reply.dirty = len(reply.chunk) // A server that answers so may have written anywhere.
+		}
 		reply.Release()
 		cc.end(r, nil, err)
 		return
@@ -470,7 +474,9 @@ func (cc *clientConn) revoked(r *rpc) {
 func (cc *clientConn) makePlaceholder(r *rpc) *rpc {
 	p := &rpc{state: abandoned, cause: r.cause}
 	p.XID, p.Call = r.XID, p
-	p.attempt = attempt{conn: cc, seq: r.seq, sentAt: r.sentAt, timed: r.timed, blocking: cc.onStream, offer: r.offer.handOver()}
+	p.attempt = attempt{conn: cc, seq: r.seq, sentAt: r.sentAt, timed: r.timed, blocking: cc.onStream}
+	p.owner, p.offer = r.owner, r.offer.HandOver()
+	p.keys, p.copied, r.keys, r.copied = r.keys, r.copied, 0, 0
 	if r.cause != nil {
 		r.holdsXID, p.holdsXID = false, true
 		r.delegated, p.settled = true, r.call.Settled
@@ -589,10 +595,6 @@ func (cc *clientConn) closeIfDone() {
 
 // discard frees a connection that has not been adopted. No lock may be held.
 func (cc *clientConn) discard(cause error) {
-	if cc.wire == nil {
-		cc.stop(cause)
-		return
-	}
 	cc.mu.Lock()
 	cc.wire.fail(cause)
 	cc.mu.UnlockWithNoWork()

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -14,7 +16,9 @@ import (
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/sendq"
 )
 
@@ -33,6 +37,13 @@ const (
 	// maxLockedCopy is the most bytes of a call that are copied under the
 	// connection's lock. Dropping the lock for fewer would cost more than it saves.
 	maxLockedCopy = 4096
+
+	// busyCalls is how many calls in flight make a connection busy, for verbs.Caps.BestSend.
+	busyCalls = 4
+
+	// memlockTimeout is how long a call waits for room to lock its memory, while no other
+	// call of its connection holds any.
+	memlockTimeout = 10 * time.Second
 
 	// maxReplySegments bounds the header of a reply, which repeats its call's.
 	maxReplySegments = 1024
@@ -73,11 +84,7 @@ type rdmaWire struct {
 	cc       *clientConn
 	dialer   *rdmaDialer
 	reserved int // Receives that are not for replies
-	mrs      *frwr.Pool
-	buffers  *bufpool.Pool
-	// zeroed has the Reply chunks, cleared, so that a server which claims more
-	// than it wrote cannot bring back another call's bytes.
-	zeroed *bufpool.Pool
+	chunks   chunks.Conn
 
 	header rpcrdma.Header // of the message being received; belongs to the receive handler
 
@@ -86,36 +93,34 @@ type rdmaWire struct {
 	pulse pulse
 }
 
-func (d *rdmaDialer) open(ctx context.Context, cc *clientConn) error {
-	c := cc.client
-	w := &rdmaWire{cc: cc, dialer: d, reserved: spareReceives}
+func (d *rdmaDialer) open(ctx context.Context, c *Client) (*clientConn, error) {
+	reserved := spareReceives
 	if c.cfg.Backchannel != nil {
-		w.reserved += backCredits
+		reserved += backCredits
 	}
-	w.receiveSize = max(c.cfg.InlineSize, linuxInline) // Linux's server ignores a smaller size
-	qp, err := d.provider.Resolve(ctx, d.server.Addr(cc.addr), verbs.QPConfig{
+	w := new(rdmaWire)
+	cfg := verbs.QPConfig{
 		// A usual call takes up to five slots: two REG_MRs, a Send and two LOCAL_INVs.
 		// hasRoom keeps half of all slots free.
 		SendDepth: 6*c.cfg.Credits + 128,
-		RecvDepth: c.cfg.Credits + w.reserved,
+		RecvDepth: c.cfg.Credits + reserved,
 		Lent:      w.onLent,
-		LentSize:  w.receiveSize,
+		LentSize:  max(c.cfg.InlineSize, linuxInline), // Linux's server ignores a smaller size
+	}
+	err := verbs.Dial(ctx, d.provider, d.server.Addr(c.addr), cfg, func(ctx context.Context, qp verbs.QP) error {
+		*w = rdmaWire{cc: c.newConn(), dialer: d, reserved: reserved}
+		w.receiveSize = cfg.LentSize
+		err := w.handshake(ctx, qp)
+		if err != nil {
+			w.cc.discard(err)
+		}
+		return err
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	provider := qp.Info().Provider
-	w.mrs = frwr.NewPoolOn(qp, &w.sq)
-	w.buffers = bufpool.New(provider, maxIdleBytes).Within(&idleBuffers)
-	w.zeroed = bufpool.New(provider, maxIdleBytes).Within(&idleBuffers)
-	w.pulse.alarm.ring = w.onPulse
-	w.init(rdmaSide{cc, w}, &cc.connLife, qp, &cc.counters, w.buffers)
-	cc.wire, cc.otherAddrs = w, w.info.OtherAddrs
-	if err := w.handshake(ctx); err != nil {
-		return err
-	}
-	d.server.Answered(c.addr, qp.Info().RemoteAddr.Addr())
-	return nil
+	d.server.Answered(c.addr, w.remote.Addr())
+	return w.cc, nil
 }
 
 // rdmaSide is a client's connection with its wire, as the owner of an endpoint.
@@ -127,8 +132,16 @@ type rdmaSide struct {
 func (s rdmaSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) { s.wire.received(wr, wc, msg) }
 
 // handshake posts the first Receives and opens the queue pair.
-func (w *rdmaWire) handshake(ctx context.Context) (err error) {
-	cc, cfg := w.cc, &w.cc.client.cfg
+func (w *rdmaWire) handshake(ctx context.Context, qp verbs.QP) (err error) {
+	cc, cfg, provider := w.cc, &w.cc.client.cfg, qp.Info().Provider
+	w.chunks = chunks.Conn{
+		MRs:     frwr.NewPoolOn(qp, &w.sq),
+		Buffers: bufpool.New(provider, maxIdleBytes).Within(&idleBuffers),
+		Zeroed:  bufpool.New(provider, maxIdleBytes).Within(&idleBuffers),
+	}
+	cc.wire, w.pulse.alarm.ring = w, w.onPulse
+	w.init(rdmaSide{cc, w}, &cc.connLife, qp, &cc.counters, w.chunks.Buffers)
+
 	cc.credits = 1 // until the first reply (RFC 8166, 3.3.3)
 	cc.maxCredits = min(cfg.Credits, w.info.Caps.RecvDepth-w.reserved)
 	if cc.maxCredits < 1 {
@@ -156,6 +169,7 @@ func (w *rdmaWire) start() {
 		w.trailerLen = observe.TrailerLen
 		w.inlineSend -= w.trailerLen
 	}
+	w.chunks.InlineSend, w.chunks.InlineRecv, w.chunks.PeerStated = w.inlineSend, w.inlineRecv, w.peerStated
 	w.endpoint.start()
 }
 
@@ -183,38 +197,159 @@ func (w *rdmaWire) send(r *rpc) {
 			return
 		}
 	}
-	r.bestSend = w.bestSend()
-	w.beginHeader(r)
-	if small := w.isSmall(r); !small || r.call.BeforeSend != nil {
-		r.record.Mapping()
-		r.owner = w
-		if !cc.prepare(r, marshal) {
-			return
-		}
-	} else if r.record.Traced() {
-		r.record.Mapping()
+	h := &r.keep().header
+	h.Reset()
+	h.XID, h.Version, h.Credits, h.Proc = r.XID, rpcrdma.Version, uint32(cc.maxCredits), rpcrdma.ProcMsg
+	r.offer.Header = h
+	if cc.calls.Len() > busyCalls {
+		r.offer.BestSend = w.info.Caps.BestSend
 	}
 
+	switch {
+	case r.call.BeforeSend != nil:
+	case rpcrdma.MinHeaderLen+r.size.Call > min(w.inlineSend, maxLockedCopy):
+	case !w.chunks.ReplyFitsInline(r.size, len(r.call.Sinks), r.offer.BestSend):
+	default: // The call is small, and there is nothing to do with the lock dropped.
+		if r.record.Traced() {
+			r.record.Mapping()
+		}
+		w.post(r)
+		return
+	}
+	r.record.Mapping()
+	r.owner, r.offer.Conn, r.offer.Hints = w, &w.chunks, verbs.MayCopy|verbs.NoWait
+	switch {
+	case !cc.prepare(r, (*rpc).signAndMarshal):
+	case r.offer.Hints&verbs.NoWait != 0:
+		w.post(r)
+	default:
+		cc.unlocked++
+		go w.sendSlowly(r)
+	}
+}
+
+// signAndMarshal is a step of prepare. If a buffer cannot be mapped at once, it leaves the
+// call unmarshalled, and says so by taking NoWait out of the offer's hints.
+func (r *rpc) signAndMarshal() error {
+	if err := r.sign(); err != nil {
+		return err
+	}
+	err := r.owner.marshal(r)
+	if err != nil && errors.Is(err, verbs.ErrWouldBlock) {
+		r.offer.Withdraw()
+		r.offer.Hints &^= verbs.NoWait
+		return nil
+	}
+	return err
+}
+
+// sendSlowly sends a call whose buffers a device must register, which is slow and may have
+// to wait for other calls to unlock their memory. It runs on a goroutine of the call's own,
+// so that such calls register side by side, and hold up no completions.
+func (w *rdmaWire) sendSlowly(r *rpc) {
+	cc := w.cc
+	var silence policy.Silence
+	for {
+		err := w.marshal(r)
+		full := errors.Is(err, verbs.ErrWouldBlock)
+		if full {
+			r.offer.Withdraw()
+		}
+		cc.Lock()
+		switch {
+		case !full, cc.ended(), r.cause != nil:
+		case w.keys == 0 && silence.Observe(time.Now(), cc.replies) > memlockTimeout:
+		default:
+			cc.mu.UnlockWithNoWork()
+			continue
+		}
+		if cc.prepared(r, err) {
+			w.post(r)
+		}
+		cc.UnlockAndRun()
+		return
+	}
+}
+
+// marshal chooses and maps a call's chunks. If its Send is large, it also encodes that into
+// r.message. No lock is held.
+func (w *rdmaWire) marshal(r *rpc) error {
+	call, h := r.call, r.offer.Header
+	if err := chunks.Marshal(&r.offer, call.Msg, call.Payloads, call.Sinks, r.size); err != nil {
+		return err
+	}
+	if r.offer.HasReplyChunk() {
+		w.warnOfCopies(r)
+	}
+	msg, payloads, size := r.inlinePart()
+	switch size += h.Len(); {
+	case size > w.inlineSend:
+		return fmt.Errorf("%w: the call needs %d segments, which do not fit in a Send of %d bytes", ErrTooLarge, r.offer.MRs.Len(), w.inlineSend)
+	case size > maxLockedCopy:
+		b, err := w.chunks.Buffers.Get(size + w.trailerLen)
+		if err != nil {
+			return fmt.Errorf("allocating a send buffer: %w", err)
+		}
+		r.message = w.appendTrailer(rpcmsg.AppendWhole(h.Append(b[:0]), msg, payloads), r.record)
+	}
+	return nil
+}
+
+// inlinePart returns what of a call follows the header in its Send, and the length of that.
+func (r *rpc) inlinePart() (msg []byte, payloads []Payload, size int) {
+	switch {
+	case r.offer.Kinds&trace.PositionZero != 0:
+		return nil, nil, 0
+	case r.offer.Kinds&trace.ReadChunk != 0:
+		return r.call.Msg, nil, len(r.call.Msg)
+	}
+	return r.call.Msg, r.call.Payloads, r.size.Call
+}
+
+// warnOfCopies logs, once for each cause, that a call's Sinks are filled by a copy. The data
+// is right with or without one, so only the log can tell. Small copies are too common and
+// too cheap to mention.
+func (w *rdmaWire) warnOfCopies(r *rpc) {
+	var cause, cure string
+	odd := slices.IndexFunc(r.call.Sinks, func(sink []byte) bool { return len(sink) >= 64<<10 && chunks.NeedsPadding(sink) })
+	switch long := r.offer.Header.HasReply; {
+	case long && rpcrdma.MinHeaderLen+r.size.Sinks > w.inlineRecv && !w.dialer.warnedOfReplyChunk.Swap(true):
+		cause = fmt.Sprintf("the call has %d Sinks, and the rest of its reply may have %d bytes; Write chunks need at most %d Sinks, and a rest that fits inline, in %d bytes",
+			len(r.call.Sinks), r.size.MaxReply, chunks.MaxWriteChunks, w.inlineRecv)
+		cure = "bound the result, with oncrpc's max tags or MaxResult, or with Call.MaxReply; or raise InlineSize at both ends"
+	case !long && odd >= 0 && !w.dialer.warnedOfOddSink.Swap(true):
+		cause = fmt.Sprintf("a sink has %d bytes, and some servers need room for the XDR padding", len(r.call.Sinks[odd]))
+		cure = "make its length a multiple of 4"
+	default:
+		return
+	}
+	m := rpcmsg.MethodOf(r.call.Msg)
+	w.observer.Log(slog.LevelWarn, "sinks are filled by a copy", w.peer(),
+		slog.String("procedure", fmt.Sprintf("%d.%d/%d", m.Program, m.Version, m.Procedure)), slog.String("cause", cause), slog.String("cure", cure))
+}
+
+// post posts a REG_MR for each of the call's keys and then its Send, as one chain.
+func (w *rdmaWire) post(r *rpc) {
+	cc, kinds := w.cc, r.offer.Kinds
 	send, err := w.newCallSend(r)
 	if err != nil {
 		cc.end(r, nil, err)
 		return
 	}
-	r.record.Sending(w.trace, r.chunks)
+	r.record.Sending(w.trace, kinds)
 	cc.noteSent(r)
 	send.Call = true
-	if r.chunks == 0 {
+	if kinds == 0 {
 		w.sq.Push(send, r.record)
 		w.sq.Post()
 		return
 	}
-	countChunks(&cc.counters, r.chunks, 1, len(r.kept.header.Writes))
-	r.keys = r.mrs.Len()
+	countChunks(&cc.counters, kinds, 1, len(r.offer.Header.Writes))
+	r.keys = r.offer.MRs.Len()
 	w.keys += r.keys
 	cc.counters.N[observe.RegMR] += uint64(r.keys)
-	// A REG_MR for each key and then the Send are posted as one chain.
-	w.sq.For(r.record, &r.mrs, trace.FastReg, send)
-	_, _ = w.sq.PostSend(r.mrs.Register(&send.SendWR))
+	w.sq.For(r.record, &r.offer.MRs, trace.FastReg, send)
+	_, _ = w.sq.PostSend(r.offer.MRs.Register(&send.SendWR)) // A failure ends the connection.
 }
 
 // newCallSend returns the Send of a call whose header is complete.
@@ -224,7 +359,23 @@ func (w *rdmaWire) newCallSend(r *rpc) (*sendq.Request, error) {
 		return w.sq.NewSendOf(b), nil
 	}
 	msg, payloads, size := r.inlinePart()
-	return w.newSend(r.record, &r.kept.header, msg, payloads, size)
+	return w.newSend(r.record, r.offer.Header, msg, payloads, size)
+}
+
+// free gives back the MRs and buffers of a call that has left the connection. No lock is held.
+func (w *rdmaWire) free(r *rpc) {
+	if r.reply != nil {
+		r.offer.Free(r.call.Sinks, r.reply.Placed)
+	} else {
+		r.offer.Free(nil, nil)
+	}
+	if r.copied > 0 {
+		w.dialer.copied.Add(-r.copied)
+	}
+	if r.message != nil {
+		w.chunks.Buffers.Put(r.message)
+	}
+	r.owner = nil
 }
 
 // A messageKind is what a message that comes to a client is.
@@ -304,12 +455,12 @@ func (w *rdmaWire) answer(r *rpc, reply *Reply, parseErr error, wc *verbs.WC) (k
 		w.traceReceive(r.record, wc)
 	}
 	if wc.Flags&verbs.WithInv != 0 {
-		before := r.mrs.Len()
-		if !r.mrs.RemoteInvalidated(wc.InvalidatedKey) {
+		before := r.offer.MRs.Len()
+		if !r.offer.MRs.RemoteInvalidated(wc.InvalidatedKey) {
 			w.fail(foreignKey(wc))
 			return false
 		}
-		cc.counters.N[observe.RemoteInv] += uint64(before - r.mrs.Len())
+		cc.counters.N[observe.RemoteInv] += uint64(before - r.offer.MRs.Len())
 	}
 	if parseErr == nil {
 		// A grant of zero is forbidden, and would stop the connection for good (RFC 8166, 3.3.1).
@@ -327,6 +478,38 @@ func (w *rdmaWire) answer(r *rpc, reply *Reply, parseErr error, wc *verbs.WC) (k
 	return kept
 }
 
+// unmarshal fills in reply, which has the inline bytes, from its header.
+func (r *rpc) unmarshal(h *rpcrdma.Header, reply *Reply) (err error) {
+	if h.Proc == rpcrdma.ProcError {
+		return refusal(h)
+	}
+	if reply.Placed, reply.dirty, err = r.offer.Unmarshal(h, r.call.Sinks, reply.Placed); err != nil {
+		return fmt.Errorf("%w: %w", ErrBadReply, err)
+	}
+	reply.Msg = reply.inline
+	return nil
+}
+
+// refusal is the error that an RDMA_ERROR stands for (RFC 8166, 4.5).
+func refusal(h *rpcrdma.Header) error {
+	if h.Code == rpcrdma.CodeVers {
+		return fmt.Errorf("%w: it has versions %d to %d", ErrVersion, h.VersionLow, h.VersionHigh)
+	}
+	return ErrChunk
+}
+
+// completeChunks finishes the reply of a call that has offered a buffer of the transport's
+// own, once the peer can no longer change it.
+func (r *rpc) completeChunks(reply *Reply) error {
+	if reply.dirty > 0 {
+		reply.chunk, reply.pool = r.offer.TakeReplyChunk(), r.offer.Conn.Zeroed
+		reply.Msg = reply.chunk[:reply.dirty:reply.dirty]
+	} else if !r.offer.Accept(r.call.Sinks) {
+		return ErrChunk
+	}
+	return nil
+}
+
 // beginUnmap prepares the send queue for a LOCAL_INV for each of a call's valid keys
 // (RFC 8166, 4.4.1), of which the last is traced as last. It reports false if the
 // connection has failed, and teardown then sees to the call.
@@ -335,14 +518,14 @@ func (w *rdmaWire) beginUnmap(r *rpc, last trace.Kind) bool {
 		return false
 	}
 	r.record.Await(trace.ForInvalidation)
-	w.cc.counters.N[observe.LocalInv] += uint64(r.mrs.Len())
-	w.sq.For(r.record, &r.mrs, last, nil)
+	w.cc.counters.N[observe.LocalInv] += uint64(r.offer.MRs.Len())
+	w.sq.For(r.record, &r.offer.MRs, last, nil)
 	return true
 }
 
 func (w *rdmaWire) unmap(r *rpc) {
 	if w.beginUnmap(r, trace.LocalInvDone) {
-		w.mrs.UnmapAsync(&r.mrs, r.kept.unmapped)
+		w.chunks.MRs.UnmapAsync(&r.offer.MRs, r.kept.unmapped)
 	}
 }
 
@@ -354,8 +537,8 @@ func (w *rdmaWire) revoke(r *rpc) {
 	if !w.beginUnmap(r, trace.LocalInvWake) {
 		return
 	}
-	tooMuch := !detach && w.mrs.CanDetach(&r.mrs)
-	w.mrs.Revoke(&r.mrs, detach, func(error) {
+	tooMuch := !detach && w.chunks.MRs.CanDetach(&r.offer.MRs)
+	w.chunks.MRs.Revoke(&r.offer.MRs, detach, func(error) {
 		if err := w.qp.Err(); err != nil { // as where the device gives keys out again
 			w.fail(err)
 		}
@@ -367,20 +550,20 @@ func (w *rdmaWire) revoke(r *rpc) {
 }
 
 // needsGrace reports true where the server's late access would end the connection.
-func (w *rdmaWire) needsGrace(r *rpc) bool { return r.mrs.Len() > 0 && !w.reserveDetach(r) }
+func (w *rdmaWire) needsGrace(r *rpc) bool { return r.offer.MRs.Len() > 0 && !w.reserveDetach(r) }
 
 // reserveDetach reports whether a call's keys can be taken from its buffers and yet
 // go on answering the server. For the Read chunks the provider makes a copy, for
 // which this reserves room.
 func (w *rdmaWire) reserveDetach(r *rpc) bool {
-	if !w.mrs.CanDetach(&r.mrs) {
+	if !w.chunks.MRs.CanDetach(&r.offer.MRs) {
 		return false
 	}
-	if r.copied > 0 || r.mrs.Copied() {
+	if r.copied > 0 || r.offer.MRs.Copied() {
 		return true
 	}
 	var size int64
-	for _, s := range r.kept.header.Reads {
+	for _, s := range r.offer.Header.Reads {
 		size += int64(s.Length)
 	}
 	if w.dialer.copied.Add(size) > maxCopied && size > 0 {
@@ -430,15 +613,15 @@ func (w *rdmaWire) release(cause error) {
 }
 
 func (w *rdmaWire) closePools() {
-	w.buffers.Close()
-	w.zeroed.Close()
+	w.chunks.Buffers.Close()
+	w.chunks.Zeroed.Close()
 }
 
 func (w *rdmaWire) addTo(s *observe.Counters) {
 	if w.state != closed {
 		s.AddWire(w.qp.Info())
 	}
-	mrs, inUse := w.mrs.Size()
+	mrs, inUse := w.chunks.MRs.Size()
 	s.N[observe.MRs] += uint64(mrs)
 	s.N[observe.MRsInUse] += uint64(inUse)
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -86,25 +85,14 @@ func (c *Client) deactivate(cc *clientConn) {
 func (c *Client) connect(ctx context.Context, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("no answer within %v", timeout))
 	defer cancel()
-	others, err := c.connectTo(ctx, c.addr)
-	for ; err != nil && len(others) > 0 && ctx.Err() == nil; others = others[1:] {
-		if _, next := c.connectTo(ctx, others[0].String()); next == nil {
-			return nil
-		}
-	}
-	return err
-}
-
-// connectTo tries one address. If that is a name, it returns the others that the name has.
-func (c *Client) connectTo(ctx context.Context, addr string) (others []netip.AddrPort, err error) {
-	cc := c.newConn(addr)
-	if err = c.open(ctx, cc); err == nil {
-		err = c.adopt(cc)
-	}
+	cc, err := c.open(ctx, c)
 	if err != nil {
+		return err
+	}
+	if err = c.adopt(cc); err != nil {
 		cc.discard(err)
 	}
-	return cc.otherAddrs, err
+	return err
 }
 
 // adopt makes a connection that has opened one of the active ones, in place of a

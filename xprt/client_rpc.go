@@ -8,6 +8,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/calls"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/sendq"
@@ -43,7 +44,7 @@ type rpc struct {
 	// These come from the caller. A placeholder has none of them.
 	ctx      context.Context
 	call     *Call
-	size     callSize
+	size     chunks.Size
 	deadline time.Time // Call.Deadline, until the call is cancelled
 	done     func(*Reply, error)
 	sleeper  *sleeper // nil for a call from Start
@@ -75,8 +76,14 @@ type attempt struct {
 	delegated bool // it has left a placeholder, which now waits for its reply
 	blocking  bool // it is a placeholder, and may be holding up the calls behind it; see reviewPlaceholder
 
-	offer      // on RDMA
-	lent  bool // on TCP, the outbox has its buffers
+	lent bool // on TCP, the outbox has its buffers
+
+	// These are for RDMA.
+	owner   *rdmaWire // set once it holds anything of the wire's
+	offer   chunks.Offer
+	message []byte // a large Send, until it is posted
+	keys    int    // its share of rdmaWire.keys
+	copied  int64  // its share of rdmaDialer.copied
 }
 
 // A keptRPC is what an rpc keeps from one call to the next, so as to allocate nothing.
@@ -96,7 +103,7 @@ func (r *rpc) keep() *keptRPC {
 }
 
 // exposed reports whether the peer or the wire may still reach the call's buffers.
-func (r *rpc) exposed() bool { return r.mrs.Len() > 0 || r.lent }
+func (r *rpc) exposed() bool { return r.offer.MRs.Len() > 0 || r.lent }
 
 // isLive reports whether closing the connection would disturb a call. An overdue call
 // wants to go out again anyway, and a placeholder matters only while someone waits to
@@ -168,7 +175,7 @@ func (r *rpc) end(reply *Reply, err error, counters *observe.Counters, w *client
 func freeAttempts(list *calls.List[rpc]) {
 	for r := list.Front(); r != nil; r = r.Next() {
 		if r.owner != nil {
-			r.offer.free(r)
+			r.owner.free(r)
 		}
 	}
 }

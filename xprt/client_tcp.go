@@ -48,12 +48,12 @@ func DialTCP(ctx context.Context, dial func(ctx context.Context, addr string) (n
 	if dial == nil {
 		dial = new(reserved.Dialer).Dial
 	}
-	return newClient(ctx, addr, cfg, observe.TCPClient, func(ctx context.Context, cc *clientConn) error {
-		conn, err := dial(ctx, cc.addr)
-		if err == nil {
-			openTCP(cc, conn)
+	return newClient(ctx, addr, cfg, observe.TCPClient, func(ctx context.Context, c *Client) (*clientConn, error) {
+		conn, err := dial(ctx, addr)
+		if err != nil {
+			return nil, err
 		}
-		return err
+		return openTCP(c, conn), nil
 	})
 }
 
@@ -72,8 +72,8 @@ type tcpWire struct {
 	counted   bool // the connection's counters have what the system has counted
 }
 
-func openTCP(cc *clientConn, conn net.Conn) {
-	cfg := &cc.client.cfg
+func openTCP(c *Client, conn net.Conn) *clientConn {
+	cc, cfg := c.newConn(), &c.cfg
 	if probed, ok := conn.(interface {
 		SetKeepAliveConfig(net.KeepAliveConfig) error
 	}); ok {
@@ -86,6 +86,7 @@ func openTCP(cc *clientConn, conn net.Conn) {
 	cc.port, cc.remote = w.local.Port(), tcp.AddrPort(conn.RemoteAddr())
 	cc.credits, cc.maxCredits = cfg.Credits, cfg.Credits
 	cc.trace = cc.observer.OpenTCP(conn)
+	return cc
 }
 
 func (w *tcpWire) start() {
@@ -109,11 +110,11 @@ func (w *tcpWire) unlockAndFlush(more bool) (work clientWork) {
 // too, because a lent call that is cancelled unwritten is taken to be unknown to the server.
 func (w *tcpWire) send(r *rpc) {
 	cc, call := w.cc, r.call
-	if call.BeforeSend != nil && !cc.prepare(r, nil) {
+	if call.BeforeSend != nil && !cc.prepare(r, (*rpc).sign) {
 		return
 	}
-	if r.size.call <= tcp.MaxCopy || r.resend.Sends() > 0 {
-		tcp.Copy(&w.out, call.Msg, call.Payloads, r.size.call)
+	if r.size.Call <= tcp.MaxCopy || r.resend.Sends() > 0 {
+		tcp.Copy(&w.out, call.Msg, call.Payloads, r.size.Call)
 	} else {
 		m := &r.keep().outgoing
 		tcp.Set(m, call.Msg, call.Payloads)
@@ -302,7 +303,7 @@ func (w *tcpWire) tlsState() *tls.ConnectionState { return nil }
 
 func (w *tcpWire) connInfo(credits int) ConnInfo {
 	stats, _ := packetio.ReadTCPStats(w.conn) // They stay zero where the system cannot tell.
-	info := verbs.Info{LocalAddr: w.local, RemoteAddr: w.cc.remote, TLS: w.tlsState(), Retransmits: stats.Retransmits, RoundTrip: stats.RoundTrip}
+	info := verbs.Info{LocalAddr: w.local, RemoteAddr: w.cc.remote, TLS: w.tlsState(), Retransmits: stats.Retransmits, RoundTrip: stats.RoundTrip, OutOfOrder: stats.OutOfOrder}
 	return ConnInfo{Verbs: info, Credits: credits}
 }
 

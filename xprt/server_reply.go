@@ -8,6 +8,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
 
@@ -33,7 +34,13 @@ func (s *serverCall) post(size int64) (lent bool) {
 		s.err = s.connLost()
 		return false
 	}
-	key, invalidate := s.keyToInvalidate()
+	var (
+		key        uint32
+		invalidate bool
+	)
+	if s.chunks != 0 && c.remoteInv {
+		key, invalidate = chunks.KeyToInvalidate(h)
+	}
 	h.Reads, h.Credits, h.Proc = h.Reads[:0], uint32(c.credits), rpcrdma.ProcMsg
 	rest, err := s.fit(size)
 	if err != nil {
@@ -114,33 +121,6 @@ func (s *serverCall) fit(size int64) (rest int, err error) {
 		return 0, fmt.Errorf("a reply of %d bytes fits neither inline nor a Reply chunk of %d", rest, h.Reply.Size())
 	}
 	return rest, nil
-}
-
-// keyToInvalidate returns the key for a Send With Invalidate (RFC 8797, section
-// 4.1), if the call has exactly one. With several, one might be shared
-// with other calls, as the key of Linux's pad segment is.
-func (s *serverCall) keyToInvalidate() (key uint32, ok bool) {
-	if s.chunks == 0 || !s.conn.remoteInv {
-		return 0, false
-	}
-	h, several, used := &s.header, false, false
-	see := func(seg rpcrdma.Segment) {
-		several = several || ok && seg.Handle != key
-		used = used || seg.Length > 0
-		key, ok = seg.Handle, true
-	}
-	for _, seg := range h.Reads {
-		see(seg.Segment)
-	}
-	for _, chunk := range h.Writes {
-		for _, seg := range chunk {
-			see(seg)
-		}
-	}
-	for _, seg := range h.Reply {
-		see(seg)
-	}
-	return key, used && !several && key != 0
 }
 
 // refuse answers the call with ERR_CHUNK, if the connection is still there.

@@ -10,6 +10,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/sendq"
 )
 
@@ -53,17 +54,6 @@ func tooLong(size int64, limit int) error {
 	return fmt.Errorf("%w: %d bytes or more, and MaxMessage is %d", ErrTooLarge, size, limit)
 }
 
-// readChunk returns the number of segments in the first chunk of a sorted Read
-// list, and their length. Segments with one position are one chunk (RFC 8166,
-// section 3.4.5).
-func readChunk(reads []rpcrdma.ReadSegment) (segments int, size int64) {
-	for segments < len(reads) && reads[segments].Position == reads[0].Position {
-		size += int64(reads[segments].Length)
-		segments++
-	}
-	return segments, size
-}
-
 // planReads turns the Read chunks' positions, which count the whole message,
 // into those of payloads, which do not count earlier payloads.
 func (s *serverCall) planReads(inline int) error {
@@ -79,7 +69,7 @@ func (s *serverCall) planReads(inline int) error {
 		least  = int64(8)      // the lowest position that the next payload may have
 	)
 	for len(reads) > 0 {
-		n, size := readChunk(reads)
+		n, size := chunks.FirstRead(reads)
 		position := int64(reads[0].Position)
 		reads = reads[n:]
 		if position == 0 {
@@ -199,7 +189,7 @@ func (s *serverCall) transfer(op verbs.Opcode, kind trace.Kind, key uint32, addr
 func (s *serverCall) assemble() error {
 	reads, rest := s.header.Reads, s.pulled
 	if s.longSize > 0 {
-		n, _ := readChunk(reads)
+		n, _ := chunks.FirstRead(reads)
 		s.req.Msg, reads, rest = rest[:s.longSize:s.longSize], reads[n:], rest[s.longSize:]
 		if !rpcmsg.Is(s.req.Msg, s.header.XID, rpcmsg.TypeCall) {
 			return errNotCall
@@ -207,22 +197,10 @@ func (s *serverCall) assemble() error {
 		s.record.Name(s.req.Msg)
 	}
 	for i := range s.payloads {
-		n, size := readChunk(reads)
+		n, size := chunks.FirstRead(reads)
 		p := &s.payloads[i]
-		p.Data = withoutPadding(rest[:size:size], word(s.req.Msg[p.Position-4:]))
+		p.Data = chunks.WithoutPadding(rest[:size:size], word(s.req.Msg[p.Position-4:]))
 		reads, rest = reads[n:], rest[size:]
 	}
 	return nil
-}
-
-// withoutPadding cuts the XDR padding that a client may leave in a Read chunk
-// (RFC 8166, section 3.4.5.2). length is the word before the chunk, which for an
-// opaque is its length. The item may be of another type, so the tail is cut only if
-// it is all zeros: padding the payload again then gives back the same message.
-func withoutPadding(data []byte, length uint32) []byte {
-	if uint64(length) >= uint64(len(data)) || rpcmsg.Padded(int(length)) != len(data) ||
-		string(data[length:]) != string(rpcmsg.Padding(int(length))) {
-		return data
-	}
-	return data[:length:length]
 }

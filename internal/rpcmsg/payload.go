@@ -65,3 +65,17 @@ func AppendWhole[P Payload](b, msg []byte, payloads []P) []byte {
 	Pieces(msg, payloads, func(piece []byte) { b = append(b, piece...) })
 	return b
 }
+
+// OnlyPayload returns the payload that has bytes, if exactly one has, and otherwise nil.
+func OnlyPayload[P Payload](payloads []P) (position int, data []byte) {
+	for i := range payloads {
+		switch p := payload(payloads[i]); {
+		case len(p.Data) == 0:
+		case data != nil:
+			return 0, nil
+		default:
+			position, data = p.Position, p.Data
+		}
+	}
+	return position, data
+}

@@ -70,7 +70,7 @@ func newClient(ctx context.Context, addr string, cfg *Config, role observe.Role,
 	c.activeConns.Store(new([]*clientConn))
 	c.queue.init(queueOwner{c})
 	c.redial = policy.Redial{Limit: settings.Reconnects, Timeout: settings.ConnectTimeout, MaxBackoff: settings.MaxBackoff}
-	c.watchdog.ring = c.lookForStalls
+	c.watchdog.Ring = c.lookForStalls
 	c.dialNow = make(chan struct{}, 1)
 	c.observer = observe.New(observe.Settings(settings.Telemetry), observe.Source{
 		Role:      role,
@@ -298,7 +298,7 @@ func (c *Client) Close() error {
 	}
 	c.failWaiting(errClientClosed)
 	c.queue.stop()
-	c.watchdog.stop()
+	c.watchdog.Stop()
 	c.unlockAndRun()
 	c.goroutines.Wait()
 	c.observer.Close(context.Background())

@@ -87,7 +87,6 @@ type clientConn struct {
 	// These do not change once the connection is open.
 	client     *Client
 	wire       wire
-	addr       string          // that is dialled
 	ctx        context.Context // of backchannel handlers
 	stop       context.CancelCauseFunc
 	maxCredits int

@@ -15,6 +15,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/alarm"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -139,7 +140,7 @@ func (w *rdmaWire) handshake(ctx context.Context, qp verbs.QP) (err error) {
 		Buffers: bufpool.New(provider, maxIdleBytes).Within(&idleBuffers),
 		Zeroed:  bufpool.New(provider, maxIdleBytes).Within(&idleBuffers),
 	}
-	cc.wire, w.pulse.alarm.ring = w, w.onPulse
+	cc.wire, w.pulse.alarm.Ring = w, w.onPulse
 	w.init(rdmaSide{cc, w}, &cc.connLife, qp, &cc.counters, w.chunks.Buffers)
 
 	cc.credits = 1 // until the first reply (RFC 8166, 3.3.3)
@@ -608,7 +609,7 @@ func (w *rdmaWire) answerCallback(record *observe.Record, resp *Response, size i
 }
 
 func (w *rdmaWire) release(cause error) {
-	w.pulse.alarm.stop()
+	w.pulse.alarm.Stop()
 	w.endpoint.release(cause)
 }
 
@@ -633,7 +634,7 @@ func (w *rdmaWire) addTo(s *observe.Counters) {
 // A pulse never gives a connection up. That is left to the provider, and to the
 // keep-alive, whose own probe must get a whole interval to complete.
 type pulse struct {
-	alarm   alarm
+	alarm   alarm.Alarm
 	running bool
 	replies uint64 // the connection's count when the alarm was set
 	probing bool   // a probe has been posted and has not completed
@@ -645,7 +646,7 @@ func (p *pulse) Completed(bool) { p.probing = false }
 func (w *rdmaWire) startPulse() {
 	if p := &w.pulse; w.cc.client.cfg.KeepAlive >= 0 {
 		p.running, p.replies = true, w.cc.replies
-		p.alarm.set(pulseInterval)
+		p.alarm.Set(pulseInterval)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/xprt/internal/alarm"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/calls"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
@@ -47,7 +48,7 @@ type connSet struct {
 	lastFailure error         // of a connection, or of an attempt to make one
 
 	// The watchdog looks for stalled connections, and runs only while calls wait.
-	watchdog  alarm
+	watchdog  alarm.Alarm
 	watching  bool
 	sawWaiter bool // a call has begun to wait since its last tick
 }
@@ -329,7 +330,7 @@ func (c *Client) armWatchdog() {
 	c.sawWaiter = true
 	if !c.watching {
 		c.watching = true
-		c.watchdog.set(watchdogTick)
+		c.watchdog.Set(watchdogTick)
 	}
 }
 
@@ -344,7 +345,7 @@ func (c *Client) lookForStalls() {
 		return
 	}
 	c.sawWaiter = false
-	c.watchdog.set(watchdogTick)
+	c.watchdog.Set(watchdogTick)
 	now, stalled := time.Now(), false
 	for _, cc := range c.active() {
 		cc.mu.Lock()

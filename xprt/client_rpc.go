@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/alarm"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/calls"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -202,7 +203,7 @@ type callSet struct {
 	calls.Table[rpc]
 	deadlines calls.Deadlines[rpc]
 	contexts  calls.Contexts[rpc] // of the calls from Start; RoundTrip waits on its own
-	alarm     alarm
+	alarm     alarm.Alarm
 	wakeAt    time.Time // when the alarm goes, or zero; no call is due before it
 }
 
@@ -218,7 +219,7 @@ type callOwner interface {
 }
 
 func (s *callSet) init(owner callOwner) {
-	s.owner, s.alarm.ring = owner, s.expireDue
+	s.owner, s.alarm.Ring = owner, s.expireDue
 	s.contexts.Ended = func(ctx context.Context, g *calls.Group[rpc]) {
 		cause := contextError(ctx)
 		owner.Lock()
@@ -267,7 +268,7 @@ func (s *callSet) setDue(r *rpc, due time.Time) {
 	// due sooner already, and a call costs no work on a timer.
 	if s.wakeAt.IsZero() || due.Before(s.wakeAt) {
 		s.wakeAt = due
-		s.alarm.set(time.Until(due))
+		s.alarm.Set(time.Until(due))
 	}
 }
 
@@ -289,7 +290,7 @@ func (s *callSet) expireDue() {
 		s.owner.expire(r, now)
 	}
 	if s.wakeAt = next; !next.IsZero() {
-		s.alarm.set(time.Until(next))
+		s.alarm.Set(time.Until(next))
 	}
 }
 
@@ -304,5 +305,5 @@ func (s *callSet) trim() {
 // stop ends the alarm and the watching of an empty set that takes no more calls.
 func (s *callSet) stop() {
 	s.trim()
-	s.alarm.stop()
+	s.alarm.Stop()
 }

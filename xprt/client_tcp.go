@@ -237,7 +237,7 @@ func (w *tcpWire) takeCallback(msg []byte) {
 func (w *tcpWire) answerCallback(_ *observe.Record, resp *Response, size int64) (err error) {
 	cc := w.cc
 	if limit := cc.client.cfg.MaxMessage; size > int64(limit) {
-		err = tooLong(size, limit)
+		err = fmt.Errorf("%w: the reply has %d bytes, and MaxMessage is %d", ErrTooLarge, size, limit)
 		resp.Msg, resp.Payloads = rpcmsg.AppendAccepted(nil, word(resp.Msg), rpcmsg.SystemErr), nil
 	}
 	written := make(chan struct{})

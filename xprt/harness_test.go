@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"runtime"
@@ -22,6 +23,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -77,13 +79,60 @@ type transportCase struct {
 func TestTransport(t *testing.T) {
 	for _, n := range networks() {
 		t.Run(n.name, func(t *testing.T) {
-			for _, group := range [][]transportCase{callCases, serverCases, clientCases, cancelCases, reconnectCases, lifeCases, traceCases, scaleCases} {
+			for _, group := range [][]transportCase{everyWireCases, callCases, serverCases, clientCases, cancelCases, reconnectCases, lifeCases, traceCases, scaleCases} {
 				for _, c := range group {
 					t.Run(c.name, func(t *testing.T) { c.run(newEnv(t, n)) })
 				}
 			}
 		})
 	}
+}
+
+// TestTransportOnTCP runs the cases that do not look at chunks, grants or completions.
+func TestTransportOnTCP(t *testing.T) {
+	for _, c := range everyWireCases {
+		t.Run(c.name, func(t *testing.T) { c.run(newEnv(t, tcpNetwork)) })
+	}
+}
+
+var tcpNetwork = network{"tcp", func(bool) (verbs.Provider, string) { return nil, "127.0.0.1" }}
+
+func (e *env) onTCP() bool { return e.network.name == "tcp" }
+
+// serveTCP starts a stream.Server with those settings of s that it has too.
+func (e *env) serveTCP(s *xprt.Server, addr string) (*stream.Server, string) {
+	e.Helper()
+	l, err := net.Listen("tcp", addr)
+	e.must(err)
+	server := &stream.Server{Handler: s.Handler, MaxCalls: s.Credits, MaxMessage: s.MaxMessage, Telemetry: s.Telemetry}
+	e.runServer(server, func() error { return server.Serve(l) })
+	return server, l.Addr().String()
+}
+
+func (e *env) runServer(s io.Closer, serve func() error) {
+	served := make(chan error, 1)
+	go func() { served <- serve() }()
+	e.Cleanup(func() {
+		s.Close()
+		if err := <-served; !errors.Is(err, xprt.ErrServerClosed) {
+			e.Errorf("Serve returned %v", err)
+		}
+	})
+}
+
+// serveAt starts the network's kind of server at addr, and returns it with its address.
+func (e *env) serveAt(s *xprt.Server, addr string) (io.Closer, string) {
+	e.Helper()
+	if s.Handler == nil {
+		s.Handler = &testprog.Handler{}
+	}
+	if e.onTCP() {
+		return e.serveTCP(s, addr)
+	}
+	l, err := xprt.Listen(e.ctx, e.provider, addr)
+	e.must(err)
+	e.runServer(s, func() error { return s.Serve(l) })
+	return s, l.Info().LocalAddr.String()
 }
 
 // An env is one case's surroundings. What it starts ends with the case.
@@ -135,24 +184,21 @@ func (e *env) listen() (verbs.Listener, string) {
 // serve starts s, by default with the test program, and returns its address.
 func (e *env) serve(s *xprt.Server) string {
 	e.Helper()
-	if s.Handler == nil {
-		s.Handler = &testprog.Handler{}
-	}
-	l, addr := e.listen()
-	served := make(chan error, 1)
-	go func() { served <- s.Serve(l) }()
-	e.Cleanup(func() {
-		s.Close()
-		if err := <-served; !errors.Is(err, xprt.ErrServerClosed) {
-			e.Errorf("Serve returned %v", err)
-		}
-	})
+	_, addr := e.serveAt(s, net.JoinHostPort(e.host, "0"))
 	return addr
 }
 
 func (e *env) dial(addr string, cfg *xprt.Config) *xprt.Client {
 	e.Helper()
-	c, err := xprt.Dial(e.ctx, e.provider, addr, cfg)
+	var (
+		c   *xprt.Client
+		err error
+	)
+	if e.onTCP() {
+		c, err = xprt.DialTCP(e.ctx, nil, addr, cfg)
+	} else {
+		c, err = xprt.Dial(e.ctx, e.provider, addr, cfg)
+	}
 	e.must(err)
 	e.Cleanup(func() { c.Close() })
 	return c

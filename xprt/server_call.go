@@ -8,6 +8,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
@@ -34,7 +35,7 @@ type serverCall struct {
 	inline, msg []byte         // behind req.Msg and resp.Msg
 	payloads    []Payload      // behind req.Payloads
 	results     []Payload      // behind resp.Payloads
-	writeSizes  []int          // behind req.WriteChunks
+	needs       chunks.Needs   // its Room is what Get may still hand out
 	unplaced    []Payload      // the reply's payloads that have no Write chunk
 	held        [][]byte       // the buffers that Get has handed out
 
@@ -46,20 +47,14 @@ type serverCallState struct {
 	step callStep
 	err  error // why the call is failing
 
-	chunks trace.Chunks
-	size   int // of the whole call
-	req    Request
-	resp   Response
+	req  Request
+	resp Response
 
-	room     int  // what Get may still hand out
 	released bool // the call has ended; set only under the race detector
 
-	pulled     []byte // the buffer that all the Read chunks go to
-	pulledSize int
-	longSize   int   // of the position-zero Read chunk
-	need       int64 // the bytes to claim from the budget
-	memory     budget.Claim
-	advanced   bool // need came from the connection's advance, and memory is not used
+	pulled   []byte // the buffer that all the Read chunks go to
+	memory   budget.Claim
+	advanced bool // need came from the connection's advance, and memory is not used
 
 	record *observe.Record
 }
@@ -98,19 +93,19 @@ func (s *serverCall) connLost() error {
 // it leaves the allocation to a worker.
 func (s *serverCall) reserve() {
 	c := s.conn
-	if s.need == 0 {
+	if s.needs.Memory == 0 {
 		s.dispatch(true)
 		return
 	}
 	s.step = stepPull
 	if !s.advanced {
 		s.record.Await(trace.ForMemory)
-		if !c.account.Reserve(&s.memory, s.need, s) {
+		if !c.account.Reserve(&s.memory, s.needs.Memory, s) {
 			return
 		}
 	}
-	if s.pulledSize > 0 {
-		s.pulled = c.pool.TryGet(s.pulledSize)
+	if s.needs.Pulled > 0 {
+		s.pulled = c.pool.TryGet(s.needs.Pulled)
 		if s.pulled == nil {
 			c.server.workers.Run(s)
 			return
@@ -178,7 +173,7 @@ func (s *serverCall) dispatch(onReader bool) {
 	}
 	server := s.conn.server
 	s.step = stepServe
-	if s.need > 0 {
+	if s.needs.Memory > 0 {
 		s.record.Await(trace.ForHandler)
 	}
 	inline, ok := contain.Inline(server.inline, s.req.Msg, func(err error) {
@@ -213,12 +208,12 @@ func (s *serverCall) Get(size int) ([]byte, error) {
 	switch {
 	case s.released:
 		panic("xprt: Response.Alloc after the call has ended; a handler must not keep resp")
-	case size > s.room:
+	case size > s.needs.Room:
 		return nil, noRoom(size)
 	}
 	b, err := s.conn.pool.Get(size)
 	if err == nil {
-		s.room -= size
+		s.needs.Room -= size
 		s.held = append(s.held, b)
 	}
 	return b, err
@@ -303,7 +298,7 @@ func (s *serverCall) release() {
 func (s *serverCall) recycle() {
 	c := s.conn
 	if s.advanced {
-		c.advance.Give(s.need)
+		c.advance.Give(s.needs.Memory)
 	}
 	s.reset()
 	if race.Enabled {

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
@@ -15,6 +16,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
 )
 
@@ -40,7 +42,7 @@ type ServerConn struct {
 	mu   worklock.Mutex[*serverCall]
 	life connLife
 	endpoint
-	grant
+	grant      policy.Grant
 	advance    budget.Advance
 	counters   observe.Counters
 	unanswered int         // calls whose reply is not yet posted, and which so hold a credit
@@ -63,7 +65,7 @@ func (c serverSide) Reclaimed() <-chan struct{} { return c.reclaimed }
 func (c *ServerConn) Info() ConnInfo {
 	c.mu.Lock()
 	defer c.mu.UnlockWithNoWork()
-	return c.connInfo(c.credits)
+	return c.connInfo(c.grant.Credits)
 }
 
 // Context is cancelled when the connection ends. Its cause says why.
@@ -92,7 +94,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 		return
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
-	c.ctx, c.life.observer, c.stalls.alarm.ring = ctx, s.observer, c.checkStall
+	c.ctx, c.life.observer, c.stalls.alarm.Ring = ctx, s.observer, c.checkStall
 	c.spare = c.newCall()
 	c.lastXID.Store(rand.Uint32())
 	c.init(serverSide{c}, &c.life, qp, &c.counters, pool)
@@ -135,6 +137,37 @@ func (c *ServerConn) handshake(peer verbs.ConnParam) error {
 	return nil
 }
 
+// openGrant sets the first grant, and sees that a Receive is ready for each credit,
+// since the client may send as soon as it is accepted (RFC 8166, section 3.3.1).
+func (c *ServerConn) openGrant() error {
+	limits, caps := &c.server.limits, &c.info.Caps
+	c.mu.Lock()
+	defer c.mu.UnlockWithNoWork()
+	most := min(limits.credits, caps.RecvDepth-backCredits-spareReceives)
+	if most < 1 {
+		return fmt.Errorf("the device's receive queue has only %d slots", caps.RecvDepth)
+	}
+	// Some clients that send no private data keep neither to their grant nor to the
+	// inline size that they are presumed to have, so those get everything at once.
+	c.grant, c.receiveSize = policy.NewGrant(most, c.peerStated && caps.PinsReceives), limits.inlineSize
+	if c.peerStated && !caps.Lends {
+		c.receiveSize = min(limits.inlineSize, max(c.inlineRecv, linuxInline))
+	}
+	return c.coverCredits()
+}
+
+// coverCredits posts the Receives that the grant and the backchannel lack.
+func (c *ServerConn) coverCredits() error {
+	need := c.grant.Credits + spareReceives
+	if c.back.calls != nil || c.grant.Credits == c.grant.Max {
+		need += backCredits
+	}
+	if need <= c.receives || c.grant.Max == 0 { // A callback may be queued before openGrant.
+		return nil
+	}
+	return c.addReceives(need - c.receives)
+}
+
 // teardown frees a connection that has ended. Its place under MaxConns stays
 // taken until its last handler has returned.
 func (c *ServerConn) teardown() {
@@ -148,7 +181,7 @@ func (c *ServerConn) teardown() {
 	}
 	c.account.Depart(func() { close(c.reclaimed) })
 	c.mu.Lock()
-	c.stalls.alarm.stop()
+	c.stalls.alarm.Stop()
 	c.release(cause)
 	last := c.active == 0
 	c.unlockAndRun(false)
@@ -206,7 +239,7 @@ func (c *ServerConn) addTo(sum *observe.Counters) (unspent int64) {
 	if c.state != closed {
 		sum.AddWire(c.qp.Info())
 		sum.N[observe.Connections]++
-		sum.N[observe.Credits] += uint64(c.credits)
+		sum.N[observe.Credits] += uint64(c.grant.Credits)
 	}
 	return c.advance.Unspent()
 }
@@ -235,7 +268,7 @@ func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	}
 
 	// A long call's procedure is not known yet, so assemble names it.
-	call.record = c.trace.Serve(h.XID, call.req.Msg, call.size, call.chunks, trailer)
+	call.record = c.trace.Serve(h.XID, call.req.Msg, call.needs.Size, call.needs.Kinds, trailer)
 	c.mu.Lock()
 	c.sq.BeginCompletion(wc)
 	c.traceReceive(call.record, wc)
@@ -248,13 +281,15 @@ func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	}
 	c.unanswered++
 	c.active++
-	if c.credits < c.maxCredits {
-		c.reviewGrant(h)
+	if g := &c.grant; g.Credits < g.Max && g.Review(time.Now(), h.Credits, c.unanswered) {
+		if err := c.coverCredits(); err != nil { // before the next reply tells the client
+			c.fail(err)
+		}
 	}
-	c.counters.N[observe.BytesReceived] += uint64(call.size)
-	if call.chunks != 0 {
-		countChunks(&c.counters, call.chunks, len(call.req.Payloads), len(h.Writes))
-		call.advanced = call.need > 0 && c.advance.Take(c.account, call.need)
+	c.counters.N[observe.BytesReceived] += uint64(call.needs.Size)
+	if call.needs.Kinds != 0 {
+		countChunks(&c.counters, call.needs.Kinds, len(call.req.Payloads), len(h.Writes))
+		call.advanced = call.needs.Memory > 0 && c.advance.Take(c.account, call.needs.Memory)
 	}
 	c.spare = c.newCall()
 	c.mu.UnlockWithNoWork()
@@ -272,8 +307,8 @@ func answersBackchannel(h *rpcrdma.Header, body []byte) bool {
 // its credits (RFC 8166, section 3.3.1). But Linux's takes back the credit of a call
 // that it has given up on, so only about twice the grant ends the connection.
 func (c *ServerConn) takeCredit() bool {
-	if c.unanswered+c.sq.WaitingSends() >= 2*c.maxCredits+backCredits {
-		c.fail(fmt.Errorf("the client has far more calls in flight than its %d credits", c.credits))
+	if c.unanswered+c.sq.WaitingSends() >= 2*c.grant.Max+backCredits {
+		c.fail(fmt.Errorf("the client has far more calls in flight than its %d credits", c.grant.Credits))
 	}
 	return c.state < draining
 }
@@ -294,7 +329,7 @@ func (c *ServerConn) refuse(wr *verbs.RecvWR, wc *verbs.WC, h *rpcrdma.Header, c
 		c.counters.N[observe.Calls]++
 		c.counters.N[observe.Errors]++
 		c.logRefusal(h.XID, cause)
-		answer := errorHeader(h.XID, h.Version, c.credits)
+		answer := errorHeader(h.XID, h.Version, c.grant.Credits)
 		c.sendInline(nil, &answer, nil, nil, 0)
 	}
 }

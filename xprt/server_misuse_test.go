@@ -69,9 +69,16 @@ func TestCloseFromHandlerAndDone(t *testing.T) {
 	}
 }
 
-// Many calls are in flight, so that a goroutine ends in the middle of a batch.
+// Many calls are in flight, so that a goroutine ends in the middle of a batch. As in
+// net/http, that may cost the connection, but nothing may leak or hang.
 func testGoexit(e *env) {
 	const calls = 60
+	var exits, handled atomic.Int32
+	exit := func(now bool) {
+		if now && exits.Add(1) < calls { // so that the calls get through in the end
+			runtime.Goexit()
+		}
+	}
 	var conns, asked, done atomic.Int32
 	server := &xprt.Server{
 		Accept: func(verbs.Info) error {
@@ -84,19 +91,14 @@ func testGoexit(e *env) {
 			xid := xidOf(req.Msg)
 			resp.Done = func() {
 				done.Add(1)
-				if xid%5 < 2 {
-					runtime.Goexit()
-				}
+				exit(xid%5 < 2)
 			}
-			if xid%2 == 1 {
-				runtime.Goexit()
-			}
+			handled.Add(1)
+			exit(xid%2 == 1)
 			new(testprog.Handler).ServeRPC(ctx, req, resp)
 		}, func() bool {
 			n := asked.Add(1) % 7
-			if n == 0 {
-				runtime.Goexit()
-			}
+			exit(n == 0)
 			return n > 2
 		}},
 	}
@@ -104,7 +106,7 @@ func testGoexit(e *env) {
 	_, err := xprt.Dial(e.ctx, e.provider, addr, nil)
 	e.wantError(err, verbs.ErrRejected)
 
-	c := e.dial(addr, noReconnect)
+	c := e.dial(addr, &xprt.Config{Reconnects: xprt.ReconnectForever, MaxBackoff: time.Millisecond})
 	var made []*testprog.Call
 	var ends []<-chan result
 	for xid := range uint32(calls) {
@@ -115,14 +117,12 @@ func testGoexit(e *env) {
 	for xid, ended := range ends {
 		r := await(e, ended)
 		e.must(r.err)
-		if xid%2 == 0 {
+		if xid%2 == 0 || !bytes.Equal(r.reply.Msg, rpcmsg.AppendAccepted(nil, uint32(xid), rpcmsg.SystemErr)) {
 			e.must(made[xid].Check(r.reply))
-		} else if !bytes.Equal(r.reply.Msg, rpcmsg.AppendAccepted(nil, uint32(xid), rpcmsg.SystemErr)) {
-			e.Errorf("call %d got %x", xid, r.reply.Msg)
 		}
 	}
 	e.must(server.Shutdown(e.ctx))
-	if s := server.Stats(); done.Load() != calls || s.Errors != calls/2 || s.Memory != 0 || s.InFlight != 0 {
+	if s := server.Stats(); done.Load() != handled.Load() || s.Errors == 0 || s.Memory != 0 || s.InFlight != 0 {
 		e.Errorf("Done ran %d times: %+v", done.Load(), s)
 	}
 }

@@ -38,11 +38,15 @@ func (s *serverCall) post(size int64) (lent bool) {
 		key        uint32
 		invalidate bool
 	)
-	if s.chunks != 0 && c.remoteInv {
+	if s.needs.Kinds != 0 && c.remoteInv {
 		key, invalidate = chunks.KeyToInvalidate(h)
 	}
-	h.Reads, h.Credits, h.Proc = h.Reads[:0], uint32(c.credits), rpcrdma.ProcMsg
-	rest, err := s.fit(size)
+	h.Reads, h.Credits, h.Proc = h.Reads[:0], uint32(c.grant.Credits), rpcrdma.ProcMsg
+	var (
+		rest int
+		err  error
+	)
+	s.unplaced, rest, err = chunks.Fit(h, resp.Payloads, s.unplaced[:0], size, c.server.limits.maxMessage, c.inlineSend)
 	if err != nil {
 		s.refuse(err)
 		return false
@@ -77,7 +81,7 @@ func (s *serverCall) post(size int64) (lent bool) {
 		b = rpcmsg.AppendWhole(b, resp.Msg, s.unplaced)
 	}
 	send.SetBuffer(b)
-	send.Pulled = s.pulledSize
+	send.Pulled = s.needs.Pulled
 	if invalidate {
 		send.Op, send.InvalidateKey, send.Trace.Invalidated = verbs.OpSendWithInv, key, key
 		c.counters.N[observe.RemoteInv]++
@@ -92,37 +96,6 @@ func (s *serverCall) post(size int64) (lent bool) {
 	return lent
 }
 
-// placed reports whether the reply's payload i goes to a Write chunk. They pair
-// in order, and a chunk with no segments means inline (RFC 8166, section 4.3.2).
-func (s *serverCall) placed(i int) bool {
-	return i < len(s.header.Writes) && len(s.header.Writes[i]) > 0
-}
-
-// fit checks a reply against the room on offer before anything is written (RFC
-// 8166, section 4.5.3). It lists the payloads that have no Write chunk in
-// s.unplaced, and returns the length of the reply with only those.
-func (s *serverCall) fit(size int64) (rest int, err error) {
-	c, h := s.conn, &s.header
-	if limit := c.server.limits.maxMessage; size > int64(limit) {
-		return 0, tooLong(size, limit)
-	}
-	rest, s.unplaced = int(size), s.unplaced[:0]
-	for i, p := range s.resp.Payloads {
-		if !s.placed(i) {
-			s.unplaced = append(s.unplaced, p)
-			continue
-		}
-		if room := h.Writes[i].Size(); int64(len(p.Data)) > room {
-			return 0, fmt.Errorf("a payload of %d bytes does not fit its Write chunk of %d", len(p.Data), room)
-		}
-		rest -= rpcmsg.Padded(len(p.Data))
-	}
-	if h.Len()+rest > c.inlineSend && int64(rest) > h.Reply.Size() {
-		return 0, fmt.Errorf("a reply of %d bytes fits neither inline nor a Reply chunk of %d", rest, h.Reply.Size())
-	}
-	return rest, nil
-}
-
 // refuse answers the call with ERR_CHUNK, if the connection is still there.
 // The connection's lock must be held.
 func (s *serverCall) refuse(cause error) {
@@ -133,7 +106,7 @@ func (s *serverCall) refuse(cause error) {
 	}
 	s.err = fmt.Errorf("%w: %w", errRefused, cause)
 	c.logRefusal(s.header.XID, cause)
-	h := errorHeader(s.header.XID, rpcrdma.Version, c.credits)
+	h := errorHeader(s.header.XID, rpcrdma.Version, c.grant.Credits)
 	send, err := c.newSend(nil, &h, nil, nil, 0)
 	if err != nil {
 		c.fail(err)

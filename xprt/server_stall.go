@@ -2,6 +2,8 @@ package xprt
 
 import (
 	"fmt"
+
+	"github.com/xprtrdma/xprtrdma/xprt/internal/alarm"
 )
 
 // stallTicks is how many ticks without progress make up the IOTimeout.
@@ -12,7 +14,7 @@ const stallTicks = 4
 // and counts the ticks since a call's I/O last ended, so that no call has to read
 // the clock. It is guarded by ServerConn.mu.
 type stallTimer struct {
-	alarm   alarm
+	alarm   alarm.Alarm
 	running bool
 	pending int // calls whose Reads or Writes are outstanding
 	ticks   int // since one of them ended
@@ -26,7 +28,7 @@ func (c *ServerConn) beginIO() {
 		return
 	}
 	t.running, t.ticks = true, 0
-	t.alarm.set(c.server.limits.io / stallTicks)
+	t.alarm.Set(c.server.limits.io / stallTicks)
 }
 
 func (c *ServerConn) endIO() {
@@ -46,6 +48,6 @@ func (c *ServerConn) checkStall() {
 	case t.ticks > stallTicks:
 		c.fail(fmt.Errorf("the client took more than %v to serve a Read or take a Write (IOTimeout)", timeout))
 	default:
-		t.alarm.set(timeout / stallTicks)
+		t.alarm.Set(timeout / stallTicks)
 	}
 }

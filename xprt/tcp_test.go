@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -465,4 +466,45 @@ func TestTCPSpans(t *testing.T) {
 		}
 	}
 	t.Errorf("none of %d spans is the call's, on TCP", len(spans.Ended()))
+}
+
+// Linux's server knows a repeat only if it comes from the port of the first sending.
+func TestTCPResendsFromTheSamePort(t *testing.T) {
+	for _, connections := range []int{1, 3} {
+		e := newEnv(t, tcpNetwork)
+		type arrival struct {
+			xid  uint32
+			from netip.AddrPort
+		}
+		var conns sync.Map
+		arrivals, answer := make(chan arrival, 100), make(chan struct{})
+		l, err := net.Listen("tcp", "127.0.0.1:0")
+		e.must(err)
+		server := &stream.Server{
+			Accept: func(conn net.Conn) error { conns.Store(conn.RemoteAddr().String(), conn); return nil },
+			Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+				arrivals <- arrival{xidOf(req.Msg), req.RemoteAddr}
+				select {
+				case <-answer:
+				case <-ctx.Done():
+				}
+				resp.Msg = replyMsg(xidOf(req.Msg))
+			}),
+		}
+		e.runServer(server, func() error { return server.Serve(l) })
+		c := e.dial(l.Addr().String(), &xprt.Config{Connections: connections})
+		ended := e.start(e.ctx, c, null(c))
+		first := await(e, arrivals)
+		for range 3 {
+			conn, _ := conns.Load(first.from.String())
+			conn.(net.Conn).Close()
+			if again := await(e, arrivals); again != first {
+				t.Fatalf("with %d connections, %+v came again as %+v", connections, first, again)
+			}
+		}
+		close(answer)
+		e.must(await(e, ended).err)
+		c.Close()
+		server.Close()
+	}
 }

@@ -15,18 +15,13 @@ import (
 
 // These cases have our client call our server.
 var callCases = []transportCase{
-	{"Sizes", testSizes},
 	{"ChunkKinds", testChunkKinds},
-	{"SeveralPayloads", testSeveralPayloads},
 	{"ShortResult", testShortResult},
 	{"ReplyTooLarge", testReplyTooLarge},
-	{"Overlap", testOverlap},
 	{"BlockedHandler", testBlockedHandler},
-	{"BulkBothWays", testBulkBothWays},
 	{"SeveralConnections", testSeveralConnections},
 	{"Backchannel", testBackchannel},
 	{"BackchannelUnderLoad", testBackchannelUnderLoad},
-	{"NoAllocation", testNoAllocation},
 }
 
 var dataProcedures = []uint32{testprog.Echo, testprog.Sink, testprog.Source, testprog.Long}

@@ -28,7 +28,6 @@ var serverCases = []transportCase{
 	{"HandlerFaults", testHandlerFaults},
 	{"HookFaults", testHookFaults},
 	{"DoneOnFlush", testDoneOnFlush},
-	{"UnwrittenBytes", testUnwrittenBytes},
 }
 
 // A layout is a random legal call of echoAll, with what its reply must hold.

@@ -66,6 +66,9 @@ func AppendWhole[P Payload](b, msg []byte, payloads []P) []byte {
 	return b
 }
 
+// Len is the number of bytes in p.
+func Len[P Payload](p P) int { return len(payload(p).Data) }
+
 // OnlyPayload returns the payload that has bytes, if exactly one has, and otherwise nil.
 func OnlyPayload[P Payload](payloads []P) (position int, data []byte) {
 	for i := range payloads {

@@ -134,3 +134,28 @@ func TestWindow(t *testing.T) {
 		}
 	}
 }
+
+func TestGrant(t *testing.T) {
+	for name, c := range map[string]struct {
+		calls      int
+		apart      time.Duration
+		asked      uint32
+		unanswered int
+		want       int
+	}{
+		"a trickle":                {100, 10 * ms, 128, 1, 16},
+		"a grant's worth at once":  {16, 0, 128, 1, 32},
+		"over half of it held":     {1, 0, 128, 9, 32},
+		"a client that wants none": {100, 0, 16, 16, 16},
+		"no more than the most":    {1000, 0, 128, 1, 48},
+	} {
+		g, now := NewGrant(48, true), time.Unix(1, 0)
+		for range c.calls {
+			now = now.Add(c.apart)
+			g.Review(now, c.asked, c.unanswered)
+		}
+		if g.Credits != c.want {
+			t.Errorf("%s: %d credits, want %d", name, g.Credits, c.want)
+		}
+	}
+}

@@ -1,7 +1,7 @@
 // Package policy has the rules by which a client decides when to dial again, when a
 // connection has stalled, when to send a call again, and which calls to send under
-// overload. They are the same on every kind of connection. They are plain values,
-// with no lock, timer or I/O: the client tells them what has happened, and acts on
+// overload, alike on every kind of connection; and that by which a server grants credits.
+// They are plain values, with no lock, timer or I/O: their owner tells them what has happened, and acts on
 // their answers.
 package policy
 

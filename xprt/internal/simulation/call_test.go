@@ -33,11 +33,13 @@ const maxCancelTime = 100*time.Millisecond + 2*time.Second + 300*time.Millisecon
 type call struct {
 	plan
 	xprt.Call
-	xid     uint32
-	buffers [][]byte // all that the client was lent
-	ctx     context.Context
-	stop    context.CancelFunc
-	runs    atomic.Int32
+	xid           uint32
+	buffers       [][]byte // all that the client was lent
+	ctx           context.Context
+	stop          context.CancelFunc
+	runs, running atomic.Int32
+
+	sendings, settlings atomic.Int32 // the calls of BeforeSend and of Settled
 
 	// These are guarded by the run's mu.
 	started   bool
@@ -90,6 +92,17 @@ func (r *run) start(c *call) {
 		c.cancelled = c.Deadline
 	}
 	r.mu.Unlock()
+	if c.hooked {
+		c.BeforeSend = func(*xprt.Call) error {
+			c.sendings.Add(1)
+			return nil
+		}
+		c.Settled = func(err error) {
+			if c.settlings.Add(1); err == nil && c.sendings.Load() == 1 && c.running.Load() > 0 {
+				r.problem("call %d was settled while it ran", c.xid)
+			}
+		}
+	}
 	end := func(reply *xprt.Reply, err error) { r.end(c, reply, err) }
 	if c.blocking {
 		go func() { end(r.client.RoundTrip(c.ctx, &c.Call)) }()
@@ -156,6 +169,9 @@ func (r *run) judge(c *call) {
 	case c.err != nil && !r.excused(c):
 		r.problem("call %d failed with no excuse: %v", c.xid, c.err)
 	}
+	if owed := errors.Is(c.err, xprt.ErrMayHaveRun); c.hooked && (runs > c.sendings.Load() || c.settlings.Load() > 1 || owed != (c.settlings.Load() == 1)) {
+		r.problem("call %d ran %d times, was signed %d times and settled %d times, and ended with: %v", c.xid, runs, c.sendings.Load(), c.settlings.Load(), c.err)
+	}
 	for _, b := range c.buffers {
 		if c.ends > 0 && bytes.Count(b, []byte{spoiled}) != len(b) {
 			r.problem("a buffer of call %d changed after the call returned", c.xid)
@@ -187,7 +203,9 @@ func (r *run) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Respon
 	xid := binary.BigEndian.Uint32(req.Msg)
 	c := r.all[xid]
 	c.runs.Add(1)
-	if c.procedure == procCallBack {
+	c.running.Add(1)
+	defer c.running.Add(-1)
+	if c.procedure == procCallBack && !r.onTCP {
 		r.callBack(ctx, req.Conn)
 	}
 	if c.procedure != procInline {

@@ -29,6 +29,9 @@ const (
 	// repeatEvery is how often a TCP client repeats a call that has no reply.
 	repeatEvery = 15 * time.Second
 
+	// resendAfter is how long our client waits before it repeats a call that asks for that.
+	resendAfter = time.Minute
+
 	maxSlow      = 20 * time.Second
 	maxLiveStuck = 3 // calls of one client that are not healthy and have no deadline
 	maxMessage   = 16 << 10
@@ -41,6 +44,7 @@ const (
 	direct    route = iota // RDMA all the way
 	intoRDMA               // TCP clients, a stream.ToRDMA, and an RDMA origin
 	outOfRDMA              // RDMA clients, a stream.ToTCP, and a TCP origin
+	onTCP                  // TCP all the way
 	routeCount
 )
 
@@ -63,6 +67,7 @@ type job struct {
 	deadline  time.Duration
 	size      int // of its argument, which is also its result
 	callsBack bool
+	resends   bool // it has ResendAfter
 }
 
 // A rogue is a TCP client that makes many calls, and then misbehaves.
@@ -110,7 +115,7 @@ func newLivenessScenario(seed uint64) *livenessScenario {
 			continue
 		}
 		stuck := func() job {
-			return job{client: client, at: when(), size: size(), fate: oneOf(r, slow, slow, dropped, unanswered), handling: upTo(r, oneOf(r, 300*time.Millisecond, maxSlow))}
+			return job{client: client, at: when(), size: size(), fate: oneOf(r, slow, slow, dropped, unanswered), handling: upTo(r, oneOf(r, 300*time.Millisecond, maxSlow)), resends: r.IntN(2) == 0}
 		}
 		for range r.IntN(maxLiveStuck + 1) {
 			s.jobs = append(s.jobs, stuck())
@@ -157,8 +162,10 @@ func (s *livenessScenario) bound(j job) time.Duration {
 		return healthyBound
 	case j.fate == slow: // A repeat's wait doubles, so the last may come as late again.
 		return healthyBound + 3*j.handling + repeatEvery
-	case j.fate == dropped && s.route == intoRDMA: // Only a TCP client repeats a call unprompted.
+	case j.fate == dropped && s.route == intoRDMA:
 		return healthyBound + 2*repeatEvery
+	case j.fate == dropped && j.resends: // If a cut hid the first sending, the second is dropped.
+		return healthyBound + 3*resendAfter
 	}
 	return 0
 }
@@ -287,6 +294,10 @@ func (r *livenessRun) build() error {
 		r.background.Go(func() { _ = front.Serve(r.tcpFront) }) // It fails only by being closed.
 		r.closers = append(r.closers, gateway.Close, front.Close)
 		r.dial = func() (caller, error) { return newRepeater(r.tcpFront.dial(), &r.background), nil }
+	case onTCP:
+		cfg.Credits, cfg.Backchannel, r.cut = r.credits, &testprog.Handler{}, r.origin.cutTCP
+		r.dial = func() (caller, error) { return xprt.DialTCP(r.ctx, r.origin.dialTCP, "origin:2049", &cfg) }
+		return nil
 	case outOfRDMA:
 		gateway := &stream.ToTCP{Addr: "origin:2049", Dial: r.origin.dialTCP, MaxMessage: maxMessage}
 		server.Handler, r.cut = gateway, r.origin.cutTCP
@@ -322,6 +333,9 @@ func (r *livenessRun) call(c caller, xid uint32, j job) {
 		defer cancel()
 	}
 	call := &xprt.Call{Msg: jobCall(xid, j.size), MaxReply: rpcmsg.MinReplyLen + rpcmsg.Padded(j.size)}
+	if j.resends {
+		call.ResendAfter = resendAfter
+	}
 	if j.deadline > 0 {
 		call.Deadline = began.Add(j.deadline)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -22,6 +23,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
 const (
@@ -35,7 +37,7 @@ type run struct {
 	net                    *simnet.Network
 	clientSide, serverSide *faulty.Provider
 	client                 *xprt.Client
-	server                 *xprt.Server
+	server                 server
 	spans                  *tracetest.SpanRecorder
 	recorder               *trace.Recorder // of both ends
 	all                    []*call
@@ -50,6 +52,13 @@ type run struct {
 	steps    int
 	history  []string // of the events that struck
 	problems []error
+}
+
+// A server is either kind.
+type server interface {
+	Shutdown(context.Context) error
+	Close() error
+	Stats() xprt.Stats
 }
 
 // play runs a scenario in a bubble of its own.
@@ -76,6 +85,9 @@ func (r *run) err() error { return errors.Join(r.problems...) }
 func (r *run) undisturbed() bool {
 	cancels := r.has(event.cancels) || slices.ContainsFunc(r.calls, func(p plan) bool { return p.deadline > 0 })
 	lossy := r.network != nil && r.network.Loss+r.network.Corrupt+r.network.Reorder > 0
+	if r.onTCP && cancels {
+		return false // A cancelled call may block the stream, so it costs the connection.
+	}
 	// Where packets are lost, a LOCAL_INV may wait past its bound behind a Send.
 	return !r.has(func(e event) bool { return !e.cancels() }) && (!cancels || !r.scenario.client.NoDetach && !lossy)
 }
@@ -137,28 +149,76 @@ func (r *run) connect() error {
 			telemetry.Recorder, telemetry.TraceOneIn, telemetry.Propagate = r.recorder, 3, true
 		}
 	}
-	r.server = &xprt.Server{Handler: r, Credits: r.credits, InlineSize: r.inline, MaxMessage: 3 * maxSize, Telemetry: telemetry}
-	if r.tightBudget {
-		r.server.MemoryBudget = 4 * 3 * maxSize
-	}
-	l, err := xprt.Listen(context.Background(), r.serverSide, hosts[1])
-	if err != nil {
-		return err
-	}
-	r.background.Go(func() {
-		if err := r.server.Serve(l); !errors.Is(err, xprt.ErrServerClosed) {
-			r.problem("Serve: %v", err)
-		}
-	})
 	if r.has(func(e event) bool { return e >= closeServer }) {
 		r.reconnects = min(r.reconnects, 2)
 	}
-	r.client, err = xprt.Dial(context.Background(), r.clientSide, hosts[1], &xprt.Config{
+	cfg := &xprt.Config{
 		Credits: r.clientCredits, InlineSize: r.inline, Connections: r.connections, Reconnects: r.reconnects,
 		Backchannel: &testprog.Handler{}, Telemetry: telemetry,
-	})
+	}
+	var budget int64
+	if r.tightBudget {
+		budget = 4 * 3 * maxSize
+	}
+	var err error
+	if r.onTCP {
+		server, l := &stream.Server{Handler: r, MaxCalls: r.credits, MaxMessage: 3 * maxSize, MemoryBudget: 2 * budget, Telemetry: telemetry}, newPipeListener()
+		l.wrap = func(conn net.Conn) net.Conn { return faultyConn{conn, r, "server"} }
+		r.serve(server, func() error { return server.Serve(l) })
+		r.client, err = xprt.DialTCP(context.Background(), func(context.Context, string) (net.Conn, error) {
+			if r.step("client", faulty.Connect, 0) != faulty.None {
+				return nil, faulty.ErrInjected
+			}
+			return faultyConn{l.dial(), r, "client"}, nil
+		}, "server:2049", cfg)
+	} else {
+		server := &xprt.Server{Handler: r, Credits: r.credits, InlineSize: r.inline, MaxMessage: 3 * maxSize, MemoryBudget: budget, Telemetry: telemetry}
+		var l verbs.Listener
+		if l, err = xprt.Listen(context.Background(), r.serverSide, hosts[1]); err != nil {
+			return err
+		}
+		r.serve(server, func() error { return server.Serve(l) })
+		r.client, err = xprt.Dial(context.Background(), r.clientSide, hosts[1], cfg)
+	}
 	time.Sleep(time.Second) // for the server's half of the handshake
 	return err
+}
+
+func (r *run) serve(s server, serve func() error) {
+	r.server = s
+	r.background.Go(func() {
+		if err := serve(); !errors.Is(err, xprt.ErrServerClosed) {
+			r.problem("Serve: %v", err)
+		}
+	})
+}
+
+// A faultyConn is an end of a stream, each of whose reads is a step. It reads in pieces
+// and takes its time, so that events strike while records are half written.
+type faultyConn struct {
+	net.Conn
+	run  *run
+	side string
+}
+
+func (c faultyConn) Read(p []byte) (int, error) {
+	r := c.run
+	r.mu.Lock()
+	delay, most := upTo(r.random, r.latency), oneOf(r.random, 3, 100, 3000, 1<<20)
+	r.mu.Unlock()
+	time.Sleep(delay)
+	n, err := c.Conn.Read(p[:min(len(p), most)])
+	if err != nil {
+		return n, err
+	}
+	switch r.step(c.side, faulty.Run, verbs.OpRecv) {
+	case faulty.None:
+		return n, nil
+	case faulty.Stall:
+		time.Sleep(time.Second)
+	}
+	c.Close()
+	return 0, faulty.ErrInjected
 }
 
 func (r *run) wrap(inner verbs.Provider, cfg faulty.Config, side string) *faulty.Provider {

@@ -12,6 +12,7 @@ import (
 type scenario struct {
 	seed           uint64
 	network        *simnet.Config // nil for memlink
+	onTCP          bool           // on pipes, in place of either provider
 	ipv6           bool
 	latency        time.Duration // the most, for each request and completion
 	client, server faulty.Config
@@ -39,6 +40,7 @@ type plan struct {
 	deadline     time.Duration
 	blocking     bool
 	atMostOnce   bool
+	hooked       bool // it has BeforeSend and Settled
 	ownersBuffer bool // the handler's result is not from Response.Alloc
 }
 
@@ -89,7 +91,7 @@ func newScenario(seed uint64) *scenario {
 		traced:        oneIn(8),
 		events:        map[int]event{},
 	}
-	if seed%2 == 1 {
+	if s.onTCP = seed%6 == 2; seed%2 == 1 {
 		s.ipv6, s.network = oneIn(3), newNetwork(r)
 		s.network.NoChecksum = s.ipv6 && oneIn(2) // over IPv4 the ICRC alone is too weak to assert on
 	}
@@ -140,6 +142,7 @@ func newPlan(r *rand.Rand, inline int) plan {
 		blocking:     r.IntN(2) == 0,
 		atMostOnce:   r.IntN(6) == 0,
 		ownersBuffer: r.IntN(2) == 0,
+		hooked:       r.IntN(3) == 0,
 	}
 	for range oneOf(r, 0, 1, 1, 1, 2) {
 		p.args = append(p.args, size())

@@ -22,7 +22,7 @@ var (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// Even seeds run on memlink, and odd ones on roce. Every fifth is a liveness
+// Odd seeds run on roce, and even ones on memlink or on TCP. Every fifth is a liveness
 // scenario, and the others are safety scenarios.
 func TestSeeds(t *testing.T) {
 	var (
@@ -96,16 +96,18 @@ func TestPlantedStalls(t *testing.T) {
 // TestEveryStep fails, resets and cancels each kind of call at each of its steps.
 func TestEveryStep(t *testing.T) {
 	kinds := map[string]plan{
-		"inline":          {args: []int{10}, result: 10},
-		"read":            {args: []int{3001}},
-		"write":           {result: 3001},
-		"read and write":  {args: []int{3001}, result: 3001},
-		"long both ways":  {args: []int{2001, 1001}, result: 3001, noSink: true},
-		"with a callback": {result: 3001, procedure: procCallBack},
+		"inline":           {args: []int{10}, result: 10},
+		"read":             {args: []int{3001}},
+		"write":            {result: 3001},
+		"read and write":   {args: []int{3001}, result: 3001},
+		"too long to copy": {args: []int{11001}, result: 11001},
+		"long both ways":   {args: []int{2001, 1001}, result: 3001, noSink: true},
+		"with a callback":  {result: 3001, procedure: procCallBack},
 	}
 	rigs := map[string]scenario{
 		"memlink": {},
 		"nic":     {client: faulty.Config{NoDetach: true, NoRemoteInvalidation: true, MaxMap: 2048}},
+		"tcp":     {onTCP: true},
 		"roce":    {network: &simnet.Config{Faults: simnet.Faults{Delay: 5 * time.Microsecond}}},
 	}
 	for name, s := range rigs {
@@ -119,7 +121,7 @@ func TestEveryStep(t *testing.T) {
 						p.blocking = step%2 == 0
 						s.calls, s.events = []plan{p}, map[int]event{step: e}
 						r := play(t, &s)
-						if struck = len(r.history) > 0; r.err() != nil || !struck && step < 8 {
+						if struck = len(r.history) > 0; r.err() != nil || !struck && step < 8 && !s.onTCP {
 							t.Fatalf("step %d, %q: %v", step, r.history, r.err())
 						}
 					}

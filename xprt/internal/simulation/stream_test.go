@@ -133,6 +133,7 @@ type pipeListener struct {
 	conns  chan net.Conn
 	closed chan struct{}
 	once   sync.Once
+	wrap   func(net.Conn) net.Conn // if set, is given each connection that is accepted
 }
 
 func newPipeListener() *pipeListener {
@@ -152,6 +153,9 @@ func (l *pipeListener) dial() net.Conn {
 func (l *pipeListener) Accept() (net.Conn, error) {
 	select {
 	case conn := <-l.conns:
+		if l.wrap != nil {
+			conn = l.wrap(conn)
+		}
 		return conn, nil
 	case <-l.closed:
 		return nil, net.ErrClosed

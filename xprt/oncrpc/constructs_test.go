@@ -154,11 +154,11 @@ func TestWhatCannotBeSentExactly(t *testing.T) {
 	endless := &tagged{tag: [2]byte{1}}
 	endless.inner = endless
 	refused := map[string]any{
-		"has seconds":           time.Unix(0, 0).In(time.FixedZone("", 61)),
-		"year outside of range": time.Date(10000, 1, 1, 0, 0, 0, 0, time.UTC),
-		"stamp has no exported field":  stamp{},
-		"not whole words":       oddBytes{},
-		"nests more than":       endless,
+		"has seconds":                 time.Unix(0, 0).In(time.FixedZone("", 61)),
+		"year outside of range":       time.Date(10000, 1, 1, 0, 0, 0, 0, time.UTC),
+		"stamp has no exported field": stamp{},
+		"not whole words":             oddBytes{},
+		"nests more than":             endless,
 		"give the field a name": struct {
 			tagged
 			More uint32

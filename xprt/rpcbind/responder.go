@@ -49,25 +49,24 @@ func (r *Responder) Set(mappings []Mapping) error {
 // connection is closed when 256 later ones have come, so silent ones lock
 // nobody out.
 func (r *Responder) Serve(ctx context.Context, l net.Listener) error {
-	recent := &recentListener{Listener: l}
 	server := &stream.Server{
-		Handler:      r.mux(Mappings("tcp", addrPort(l.Addr()), program, 4, 3, 2), recent.localAddr),
+		Handler:      r.mux(Mappings("tcp", addrPort(l.Addr()), program, 4, 3, 2)),
 		MaxCalls:     1,
 		MaxMessage:   maxMessage,
 		MemoryBudget: 16 * maxMessage,
 	}
 	defer server.Close()
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.Serve(recent); ctx.Err() == nil {
+	if err := server.Serve(&recentListener{Listener: l}); ctx.Err() == nil {
 		return fmt.Errorf("rpcbind: %w", err)
 	}
 	return nil
 }
 
-// A recentListener lets only its latest maxConns connections stay open.
+// A recentListener lets only its latest maxConns connections stay open. One
+// goroutine accepts.
 type recentListener struct {
 	net.Listener
-	mu    sync.Mutex
 	conns []net.Conn // newest first
 }
 
@@ -76,26 +75,12 @@ func (l *recentListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.conns = slices.Insert(l.conns, 0, conn)
 	if len(l.conns) > maxConns {
 		_ = l.conns[maxConns].Close() // It has usually ended long ago.
 		l.conns = slices.Delete(l.conns, maxConns, maxConns+1)
 	}
 	return conn, nil
-}
-
-// localAddr returns the address that a call's client connected to.
-func (l *recentListener) localAddr(req *xprt.Request) netip.Addr {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, conn := range l.conns {
-		if addrPort(conn.RemoteAddr()) == req.RemoteAddr {
-			return addrPort(conn.LocalAddr()).Addr()
-		}
-	}
-	return addrPort(l.Addr()).Addr()
 }
 
 // A table is what a responder tells one client at one moment.
@@ -108,11 +93,11 @@ type table struct {
 }
 
 // mux returns the handler for a listener, whose own mappings come first.
-func (r *Responder) mux(own []Mapping, localAddr func(*xprt.Request) netip.Addr) *oncrpc.Mux {
+func (r *Responder) mux(own []Mapping) *oncrpc.Mux {
 	s := service{new(oncrpc.Mux), func(req *xprt.Request) table {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		return table{slices.Concat(own, r.mappings), localAddr(req)}
+		return table{slices.Concat(own, r.mappings), req.LocalAddr.Addr()}
 	}}
 	handle(s, 2, procSet, refuse[pmap])
 	handle(s, 2, procUnset, refuse[pmap])

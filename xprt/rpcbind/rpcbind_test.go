@@ -56,7 +56,10 @@ func clientOf(t *testing.T, mux *oncrpc.Mux, addr string) *Client {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := &stream.Server{Handler: mux}
+	server := &stream.Server{Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+		req.LocalAddr = netip.MustParseAddrPort(addr)
+		mux.ServeRPC(ctx, req, resp)
+	})}
 	go func() { _ = server.Serve(l) }()
 	t.Cleanup(func() { server.Close() })
 	return &Client{Dial: func(context.Context, string) (net.Conn, error) {
@@ -67,8 +70,7 @@ func clientOf(t *testing.T, mux *oncrpc.Mux, addr string) *Client {
 
 // respondOnIPv6 returns a client of a responder that seems to be at 2001:db8::1.
 func respondOnIPv6(t *testing.T) *Client {
-	local := func(*xprt.Request) netip.Addr { return netip.MustParseAddr("2001:db8::1") }
-	return clientOf(t, new(Responder).mux(offered, local), "[2001:db8::1]:111")
+	return clientOf(t, new(Responder).mux(offered), "[2001:db8::1]:111")
 }
 
 func emptyService() service {
@@ -175,29 +177,6 @@ func TestAddressList(t *testing.T) {
 			t.Errorf("case %d: %v, want %v: %v", i, got, tc.want, err)
 		}
 	}
-}
-
-// A mapping for all addresses is reported with the one that the client used.
-func TestWildcardListenerNamesTheAddressInUse(t *testing.T) {
-	near, far := net.Pipe()
-	defer near.Close()
-	client := netip.MustParseAddrPort("192.0.2.9:700")
-	l := &recentListener{conns: []net.Conn{between{far, "192.0.2.1:111", "192.0.2.9:701"}, between{far, "192.0.2.2:111", client.String()}}}
-	if got := l.localAddr(&xprt.Request{RemoteAddr: client}); got.String() != "192.0.2.2" {
-		t.Errorf("got %v", got)
-	}
-}
-
-type between struct {
-	net.Conn
-	local, remote string
-}
-
-func (c between) LocalAddr() net.Addr {
-	return net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.local))
-}
-func (c between) RemoteAddr() net.Addr {
-	return net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote))
 }
 
 func TestLengthsAreCheckedBeforeAllocating(t *testing.T) {

@@ -1,9 +1,9 @@
+//go:build linux
+
 package main
 
 import (
-	"encoding/xml"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -11,71 +11,87 @@ import (
 	"time"
 )
 
-func TestPlan(t *testing.T) {
+func TestGroups(t *testing.T) {
 	readme, err := os.ReadFile("README.md")
 	if err != nil {
 		t.Fatal(err)
 	}
-	keys := map[string]bool{}
-	for _, g := range groups() {
-		if !strings.Contains(string(readme), "`"+g.name+"`") {
+	for _, g := range groups(false) {
+		if !strings.Contains(string(readme), "| `"+g.name+"` |") {
 			t.Errorf("the README lacks the group %s", g.name)
 		}
-		for _, r := range g.rows {
-			names := []string{""}
-			for _, c := range r.cells {
-				if slices.Contains(names, c.name) || !slices.Contains(names, c.base) || keys[g.key(r)] {
-					t.Errorf("%s: %q comes twice, or before its base %q", g.key(r), c.name, c.base)
-				}
-				names = append(names, c.name)
+		names := []string{""}
+		for _, c := range g.columns {
+			if slices.Contains(names, c.name) || !slices.Contains(names, c.of) || !slices.Contains(names, c.insteadOfBase) {
+				t.Errorf("%s: %q comes twice, or before the column that it needs", g.name, c.name)
 			}
-			keys[g.key(r)] = true
+			names = append(names, c.name)
 		}
 	}
 }
 
-func TestReport(t *testing.T) {
-	g := groups()[0].narrow(regexp.MustCompile("read 1 MiB"), regexp.MustCompile("iwarp"))
-	result := newRowResult(time.Second)
-	for name, rates := range map[string][]float64{tcp.name: {3000, 1000, 2000}, blocking.name: {1799}, async.name: {2000, 2100}} {
-		for _, rate := range rates {
-			result.Samples[name] = append(result.Samples[name], sample{Rate: rate, CPU: 1234.5})
+func TestMultiplesCompareLikeWithLike(t *testing.T) {
+	const near, far = 65, 400
+	r := rowResult{
+		"ours":   {{Rate: 1999, apart: near}, {Rate: 9000, apart: near}, {Rate: 8000, apart: near}},
+		"theirs": {{Rate: 1000, apart: near}, {Rate: 1000, apart: far}, {Rate: 1000, apart: far}},
+		"moved":  {{Rate: 1999, apart: far}},
+	}
+	for of, want := range map[string]string{"theirs": "1.99", "moved": "1.00?", "failed": ""} {
+		if got := r.multiple("ours", of); got != want {
+			t.Errorf("of %s: %q, want %q", of, got, want)
 		}
 	}
-	result.Failures[async.name] = 1
+}
+
+func TestTables(t *testing.T) {
+	g := client().narrow(regexp.MustCompile("walk"), regexp.MustCompile("xprt"))
+	g.columns = append(g.columns, tcp)
+	result := rowResult{
+		"libnfs":           {{Rate: 3000, RPCs: 87, apart: 60}, {Rate: 1000, RPCs: 87, apart: 70}},
+		"xprt/nfs":         {{Rate: 6000, RPCs: 18, apart: 60}, {Rate: 2000, RPCs: 18, apart: 70}},
+		atBase("xprt/nfs"): {{Rate: 1500, apart: 60}, {Rate: 500, apart: 70}},
+	}
 	var out strings.Builder
-	printReport(&out, []group{g}, results{g.key(g.rows[0]): result})
+	(&options{base: "v1", rounds: 2, duration: time.Second}).printGroup(&out, g, []rowResult{result})
 	for _, want := range []string{
-		"| read 1 MiB, depth 4 | 2,000 | **0.89** (0.9, missed) | 1.02 (1) (**failed** in 1 of 3 rounds) |",
-		"| read 1 MiB, depth 4 | tcp | 2,000 | ±25% | 2,000 |  |  | 0 | 0 | 1,230 |",
+		"medians of 2 × 1s. A round trip between the cores took 60 to 70 ns",
+		"| Case | libnfs | xprt/nfs, of libnfs | TCP |",
+		"| A walk of 512 files | 2,000 (87) | 2.00 (18) | failed |",
+		"| A walk of 512 files | 4.00 |  |",
 	} {
 		if !strings.Contains(out.String(), want) {
-			t.Errorf("no line %q in:\n%s", want, &out)
+			t.Errorf("no %q in:\n%s", want, &out)
 		}
 	}
 }
 
-func TestARunInPieces(t *testing.T) {
-	o := &options{rounds: 1, duration: 500 * time.Millisecond, out: t.TempDir()}
-	for _, g := range []group{depthSweep(), sizeSweep()} {
-		o.groups = []group{g.narrow(regexp.MustCompile(`null, depth 4$|read 64 KiB`), regexp.MustCompile("iwarp, async"))}
-		if err := o.run(t.Context()); err != nil {
-			t.Fatal(err)
+func TestBadOptions(t *testing.T) {
+	for args, want := range map[string]string{
+		"-groups nothing": "there are transport, ",
+		"-rows nothing":   "match nothing",
+		"-rounds 0":       "-rounds",
+		"transport":       "unexpected argument",
+	} {
+		if _, err := parseOptions(strings.Fields(args)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: %v", args, err)
 		}
 	}
-	saved, err := loadResults(filepath.Join(o.out, "results.json"))
-	if err != nil || len(saved) != 2 {
-		t.Fatalf("%d rows were saved: %v", len(saved), err)
+	if _, err := newRig("--no-such-commit"); err == nil || !strings.Contains(err.Error(), "names no commit") {
+		t.Errorf("a bad -base: %v", err)
 	}
-	for key, result := range saved {
-		if share, ok := result.share(async.against(tcp, 0)); !ok || share <= 0 {
-			t.Errorf("%s: %+v", key, result)
-		}
+}
+
+func TestARun(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it builds rpcping and the peer")
 	}
-	for _, name := range []string{"latency.svg", "throughput.svg"} {
-		svg, err := os.ReadFile(filepath.Join(o.out, name))
-		if err != nil || xml.Unmarshal(svg, new(struct{})) != nil || !strings.Contains(string(svg), "<circle") || strings.Contains(string(svg), "NaN") {
-			t.Errorf("%s: %v\n%s", name, err, svg)
-		}
+	o, err := parseOptions([]string{"-rounds", "1", "-duration", "500ms", "-rows", "read 4 KiB", "-columns", "async|TCP"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var out strings.Builder
+	if err := o.run(t.Context(), &out); err != nil || !regexp.MustCompile(`depth 32 \| [\d,.]+ \| [\d,.]+ \|\n`).MatchString(out.String()) {
+		t.Errorf("%v:\n%s", err, &out)
 	}
 }

@@ -1,102 +1,159 @@
+//go:build linux
+
 package main
 
 import (
-	"encoding/json"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 )
 
-// warmup is what every contender leaves uncounted.
-const warmup = 200 * time.Millisecond
-
-// A contender is a server and a client, and the conditions that they run in.
-// The server's first line has its address, or its port on 127.0.0.1. The
-// client prints a sample as JSON.
+// A contender is a column: a client, and the servers that it needs.
 type contender struct {
-	name           string
-	program        string                // a key of rig.programs
-	server, client func(*trial) []string // arguments; with no server, the client has its own
-	middle         *middle               // nil if the client reaches the server directly
+	name string
+	of   string // the column whose rate this one's is given as a multiple of
 
-	oneCore  bool
-	unshared bool          // the client starts in an empty network namespace
-	interval time.Duration // between calls, if they are not back to back
-	delay    time.Duration // each way, over TCP only
-	network  *network      // nil for the machine's own loopback
-	otel     []string      // variables that turn telemetry on
+	// Each server prints its address, or its port on 127.0.0.1, and the next
+	// process is given that. The client prints a sample as JSON.
+	servers []command
+	client  command
 
-	dropsNothing bool // it fails if its client drops any telemetry
+	otel      []string // variables that turn on telemetry by OTLP
+	needsTree bool     // it works on the tree of files, in namespaces of its own
+
+	countInstructions bool
+
+	foreign       bool   // it has none of this project's code, so is the same at any commit
+	insteadOfBase string // the column of the base commit to compare with, if not itself
+	atBase        bool   // it runs the base commit's programs
 }
+
+// A command returns a command line. Its first word is a key of recipes.
+type command func(*trial) []string
 
 // A trial is one run of a contender.
 type trial struct {
 	workload
-	Duration time.Duration
-	Interval time.Duration
-
-	// These are for the client.
-	Addr     netip.AddrPort
-	Greeting string // the server's first line
+	duration time.Duration
+	addr     string // of the last server that was started
+	tree     string // of files to serve
 }
 
-func (t *trial) seconds() string { return strconv.FormatFloat(t.Duration.Seconds(), 'f', -1, 64) }
+func (t *trial) seconds() string { return fmt.Sprint(t.duration.Seconds()) }
 
-func yardstick(name, program string, first ...string) contender {
-	server := func(t *trial) []string {
-		return append(slices.Clone(first), t.Op, strconv.Itoa(t.Size), strconv.Itoa(t.Depth*t.Conns), t.seconds())
-	}
-	client := func(t *trial) []string { return append(server(t), strconv.Itoa(int(t.Addr.Port()))) }
-	return contender{name: name, program: program, server: server, client: client}
+func (c contender) named(name string) contender {
+	c.name = name
+	return c
 }
 
-func rawSocket(protocol string) contender { return yardstick(protocol, "raw", protocol) }
+func (c contender) over(base contender) contender {
+	c.of = base.name
+	return c
+}
 
-func libtirpc() contender { return yardstick("libtirpc", "tirpc") }
+// behind puts a process between the contender's server and its client.
+func (c contender) behind(middle command) contender {
+	c.servers = append(slices.Clone(c.servers), middle)
+	return c
+}
+
+// withFlags adds flags at both ends.
+func (c contender) withFlags(flags ...string) contender {
+	c.servers, c.client = []command{c.servers[0].with(flags)}, c.client.with(flags)
+	return c
+}
+
+func (c contender) withOTLP(variables ...string) contender {
+	c.otel = variables
+	return c
+}
+
+func (c command) with(flags []string) command {
+	return func(t *trial) []string { return append(c(t), flags...) }
+}
 
 // listenAddr gives each server a host of its own, since roce needs one.
 func listenAddr() string { return netip.AddrPortFrom(loopback.Addr(), 0).String() }
 
-func rpcping(name, provider string, serverFlags, clientFlags []string) contender {
-	return contender{
-		name: name, program: "rpcping",
-		server: func(*trial) []string {
-			return append([]string{"serve", "--provider", provider, "--listen", listenAddr()}, serverFlags...)
-		},
-		client: func(t *trial) []string {
-			args := append([]string{t.Addr.String(), "--provider", provider, "--json", "--timeout", "10s"}, clientFlags...)
-			if t.Interval > 0 {
-				return append(args, "-i", t.Interval.String(), "-c", strconv.Itoa(1+int((warmup+t.Duration)/t.Interval)))
-			}
-			return slices.Concat([]string{"bench"}, args, []string{
-				"--op", t.Op, "--size", strconv.Itoa(t.Size), "--depth", strconv.Itoa(t.Depth),
-				"--conns", strconv.Itoa(t.Conns), "--duration", t.seconds(),
-			})
-		},
+// rpcping is 'rpcping bench' against 'rpcping serve'.
+func rpcping(name, provider string, clientFlags ...string) contender {
+	common := func(t *trial) []string {
+		return []string{"--provider", provider, fmt.Sprint("--no-polling=", t.noPolling)}
 	}
-}
-
-// withFlags returns an rpcping contender with a new name, and more flags at both ends.
-func (c contender) withFlags(name string, flags []string) contender {
-	server, client := c.server, c.client
-	c.name = name
-	c.server = func(t *trial) []string { return slices.Concat(server(t), flags) }
-	c.client = func(t *trial) []string { return slices.Concat(client(t), flags) }
-	return c
-}
-
-// ownPeer runs this program at both ends, for what rpcping has no flag for.
-func ownPeer(name string, p peer) contender {
-	args := func(serve bool) func(*trial) []string {
-		return func(t *trial) []string {
-			p := p
-			p.Serve, p.trial = serve, *t
-			settings, _ := json.Marshal(p) // it has nothing that JSON lacks
-			return []string{peerCommand, string(settings)}
+	server := func(t *trial) []string {
+		return append([]string{"rpcping", "serve", "--listen", listenAddr(), fmt.Sprint("--pool=", t.pool)}, common(t)...)
+	}
+	client := func(t *trial) []string {
+		args := slices.Concat([]string{
+			"rpcping", "bench", t.addr, fmt.Sprint("--async=", t.async), "--json", "--timeout", "10s", "--duration", t.seconds(),
+			"--op", t.op, "--size", strconv.Itoa(t.size), "--depth", strconv.Itoa(t.depth), "--conns", strconv.Itoa(t.conns),
+		}, common(t), clientFlags)
+		if t.smallInline {
+			return append(args, "--inline-size", "4k")
 		}
+		return args
 	}
-	return contender{name: name, program: "self", server: args(true), client: args(false)}
+	return contender{name: name, servers: []command{server}, client: client}
+}
+
+// peer is the client in the directory of that name.
+func peer(t *trial) []string {
+	return []string{
+		"peer", "-to", t.addr, "-duration", t.duration.String(), "-count", strconv.Itoa(t.count),
+		"-op", t.op, "-size", strconv.Itoa(t.size), "-depth", strconv.Itoa(t.depth), "-files", strconv.Itoa(t.files),
+	}
+}
+
+// alone is a peer that is its own server.
+func alone(name string, flags ...string) contender {
+	return contender{name: name, client: command(peer).with(flags)}
+}
+
+// peers is a peer at each end.
+func peers(name string, flags ...string) contender {
+	server := func(*trial) []string { return []string{"peer", "-serve"} }
+	return contender{name: name, servers: []command{server}, client: peer}.withFlags(flags...)
+}
+
+// yardstick is one of those in the directory of that name that have a server too.
+func yardstick(name string, start ...string) contender {
+	server := func(t *trial) []string {
+		return append(slices.Clone(start), t.op, strconv.Itoa(t.size), strconv.Itoa(t.depth), t.seconds())
+	}
+	client := func(t *trial) []string {
+		_, port, _ := strings.Cut(t.addr, ":")
+		return append(server(t), port)
+	}
+	return contender{name: name, servers: []command{server}, client: client, foreign: true}
+}
+
+// onFiles is an NFS client and its server.
+func onFiles(name string, server, client command) contender {
+	return contender{name: name, servers: []command{server}, client: client, needsTree: true}
+}
+
+func ganesha(t *trial) []string { return []string{"ganesha", t.tree} }
+
+func libnfs(t *trial) []string {
+	host, port, _ := strings.Cut(t.addr, ":")
+	url := "nfs://" + host + "/"
+	if port != "2049" { // It is not Ganesha, so there is no rpcbind, and MOUNT shares the port.
+		url += "?nfsport=" + port + "&mountport=" + port
+	}
+	return []string{"libnfs", url, t.op, strconv.Itoa(t.size), strconv.Itoa(t.depth), strconv.Itoa(t.files), t.seconds()}
+}
+
+func nfsd(transport string) command {
+	return func(t *trial) []string {
+		return []string{"peer", "-serve", "-program", "nfsd", "-transport", transport, "-dir", t.tree}
+	}
+}
+
+func nfsClient(transport string) command {
+	return command(peer).with([]string{"-program", "nfs", "-transport", transport})
 }

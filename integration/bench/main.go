@@ -1,5 +1,7 @@
-// Bench measures rpcping beside bare sockets and libtirpc, as two processes each
-// on loopback, and prints Markdown. See README.md.
+//go:build linux
+
+// Bench measures the library beside other programs and older commits, and prints
+// Markdown tables. See README.md.
 package main
 
 import (
@@ -7,11 +9,11 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"log"
 	"math/rand/v2"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -19,69 +21,59 @@ import (
 	"time"
 )
 
-const (
-	fullRounds  = 11
-	sweepRounds = 3
-)
-
 type options struct {
-	groups       []group
-	rows, only   *regexp.Regexp
-	rounds       int
-	duration     time.Duration
-	out, rpcping string
-	list, report bool
+	groups   []group
+	base     string // a commit to compare with
+	rounds   int
+	duration time.Duration
+	short    bool
+	details  bool
+	list     bool
 }
 
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("bench: ")
-	if len(os.Args) == 3 && os.Args[1] == peerCommand {
-		if err := runPeer(os.Args[2]); err != nil {
-			log.Fatal(err)
-		}
-		return
-	}
-	if len(os.Args) == 3 && os.Args[1] == pathCommand {
-		if err := runPath(os.Args[2]); err != nil {
-			log.Fatal(err)
-		}
-		return
-	}
-	o, err := parseOptions()
+	o, err := parseOptions(os.Args[1:])
 	if err != nil {
 		log.Print(err)
 		os.Exit(2)
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err = o.run(ctx)
+	err = o.run(ctx, os.Stdout)
 	stop()
 	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-func parseOptions() (*options, error) {
-	o := &options{rows: regexp.MustCompile(""), only: regexp.MustCompile("")}
-	names := flag.String("groups", "main,depths,sizes", "the groups to run, with commas between, or all")
-	flag.TextVar(o.rows, "rows", o.rows, "run only the rows that match this `regexp`")
-	flag.TextVar(o.only, "only", o.only, "run only the contenders that match this `regexp`, and what they are compared with")
-	flag.IntVar(&o.rounds, "rounds", 0, fmt.Sprintf("rounds for each row (default %d, or %d in a sweep)", fullRounds, sweepRounds))
-	seconds := flag.Float64("seconds", 1, "the length of a round")
-	flag.StringVar(&o.out, "out", "../bin/bench", "the `directory` for results.json and the charts")
-	flag.StringVar(&o.rpcping, "rpcping", "", "measure this `program`, not one built from the checkout")
-	flag.BoolVar(&o.list, "list", false, "list the groups, rows and contenders")
-	flag.BoolVar(&o.report, "report", false, "run nothing, and print the saved results")
-	flag.Parse()
-	switch {
-	case flag.NArg() > 0:
-		return nil, fmt.Errorf("unexpected argument %q", flag.Arg(0))
-	case o.rounds < 0 || !(*seconds >= 0.05 && *seconds < 1000):
-		return nil, errors.New("-rounds must be positive, and -seconds from 0.05 to 999")
+func parseOptions(args []string) (*options, error) {
+	o, rows, columns := new(options), regexp.MustCompile(""), regexp.MustCompile("")
+	flags := flag.NewFlagSet("bench", flag.ExitOnError)
+	names := flags.String("groups", "transport", "the groups to run, with commas between, or all")
+	flags.TextVar(rows, "rows", rows, "run only the rows that match this `regexp`")
+	flags.TextVar(columns, "columns", columns, "run only the columns that match this `regexp`, and those that they are multiples of")
+	flags.StringVar(&o.base, "base", "", "also measure this `commit`, and print multiples of its figures")
+	flags.BoolVar(&o.short, "short", false, "take rough figures: 3 rounds of 0.3 s")
+	flags.IntVar(&o.rounds, "rounds", 11, "rounds for each row")
+	flags.DurationVar(&o.duration, "duration", time.Second, "the length of a round")
+	flags.BoolVar(&o.details, "details", false, "also print spreads, latencies, CPU time and the server's memory")
+	flags.BoolVar(&o.list, "list", false, "list the groups, rows and columns, and run nothing")
+	_ = flags.Parse(args) // It exits on an error.
+	if o.short {
+		o.rounds, o.duration = 3, 300*time.Millisecond
+		_ = flags.Parse(args) // -rounds and -duration count for more
 	}
-	o.duration = time.Duration(*seconds * float64(time.Second))
+	switch {
+	case flags.NArg() > 0:
+		return nil, fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	case o.rounds < 1:
+		return nil, errors.New("-rounds must be positive")
+	case o.duration < 50*time.Millisecond:
+		return nil, errors.New("-duration must be 50ms or more")
+	}
 
-	all := groups()
+	all := groups(o.short)
 	var known []string
 	for _, g := range all {
 		known = append(known, g.name)
@@ -94,100 +86,105 @@ func parseOptions() (*options, error) {
 		if i < 0 {
 			return nil, fmt.Errorf("there is no group %q; there are %s", name, strings.Join(known, ", "))
 		}
-		if g := all[i].narrow(o.rows, o.only); len(g.rows) > 0 {
+		if g := all[i].narrow(rows, columns); g.script != "" || len(g.rows) > 0 && len(g.columns) > 0 {
 			o.groups = append(o.groups, g)
 		}
 	}
 	if len(o.groups) == 0 {
-		return nil, errors.New("-rows and -only match nothing in those groups; see -list")
+		return nil, errors.New("-rows and -columns match nothing in those groups; see -list")
 	}
 	return o, nil
 }
 
-func (o *options) run(ctx context.Context) error {
+// run prints each group's tables as soon as it has been measured.
+func (o *options) run(ctx context.Context, w io.Writer) error {
 	if o.list {
-		o.printList()
+		o.printList(w)
 		return nil
 	}
-	path := filepath.Join(o.out, "results.json")
-	saved, err := loadResults(path)
+	r, err := newRig(o.base)
 	if err != nil {
 		return err
 	}
-	shown := saved
-	if !o.report {
-		shown, err = o.measure(ctx, saved, path)
-	}
-	if len(shown) == 0 {
-		return errors.Join(err, errors.New("there are no results to show"))
-	}
-	printReport(os.Stdout, o.groups, shown)
-	return errors.Join(err, drawCharts(o.out, saved))
-}
-
-// measure runs the rows. It saves each as it ends, in place of any earlier run
-// of that row, so that a ratio always compares figures from one run.
-func (o *options) measure(ctx context.Context, saved results, path string) (results, error) {
-	r, err := newRig(o.rpcping)
-	if err != nil {
-		return nil, err
-	}
 	defer r.close()
-	fresh := results{}
 	var failures []error
 	for _, g := range o.groups {
-		for _, row := range g.rows {
-			result := newRowResult(o.duration)
-			for round := range o.roundsOf(g) {
-				log.Printf("%s: %s: round %d of %d", g.name, row.name, round+1, o.roundsOf(g))
-				for _, i := range rand.Perm(len(row.cells)) {
-					c := row.cells[i]
-					s, err := r.measure(ctx, c.contender, row.workload, o.duration)
-					if ctx.Err() != nil {
-						return fresh, errors.New("interrupted")
-					}
-					if err != nil {
-						result.Failures[c.name]++
-						if result.Failures[c.name] == 1 {
-							failures = append(failures, fmt.Errorf("%s: %s: %s: %w", g.name, row.name, c.name, err))
-						}
-						continue
-					}
-					result.Samples[c.name] = append(result.Samples[c.name], s)
-				}
-			}
-			fresh[g.key(row)], saved[g.key(row)] = result, result
-			if err := saved.save(path); err != nil {
-				return fresh, err
-			}
+		fmt.Fprintf(w, "## %s\n\n", g.title)
+		if g.script != "" {
+			failures = append(failures, r.runScript(ctx, w, g.script, o.short))
+			continue
 		}
+		var results []rowResult
+		for _, row := range g.rows {
+			result, err := o.measure(ctx, r, g, row)
+			if ctx.Err() != nil {
+				return errors.New("interrupted")
+			}
+			results, failures = append(results, result), append(failures, err)
+		}
+		o.printGroup(w, g, results)
 	}
-	return fresh, errors.Join(failures...)
+	fmt.Fprintf(w, "Measured on %s.\n", describeMachine())
+	return errors.Join(failures...)
 }
 
 func (o *options) roundsOf(g group) int {
-	switch {
-	case o.rounds > 0:
-		return o.rounds
-	case g.sweep:
-		return sweepRounds
+	if g.once {
+		return 1
 	}
-	return fullRounds
+	return o.rounds
 }
 
-func (o *options) printList() {
-	for _, g := range o.groups {
-		runs := 0
-		for _, row := range g.rows {
-			runs += len(row.cells) * o.roundsOf(g)
+// measure runs a row. Each round has every contender once, in a shuffled order.
+// One that fails is left out from then on. That is no error for the base commit,
+// which may lack what the column measures.
+func (o *options) measure(ctx context.Context, r *rig, g group, row row) (result rowResult, failures error) {
+	var contenders []contender
+	for _, c := range g.columns {
+		contenders = append(contenders, c)
+		if o.base != "" && !c.foreign && c.insteadOfBase == "" {
+			c.name, c.atBase = atBase(c.name), true
+			contenders = append(contenders, c)
 		}
-		fmt.Printf("%s: %s (about %v)\n", g.name, g.title, (time.Duration(runs) * (o.duration + warmup)).Round(time.Second))
-		for _, row := range g.rows {
-			var names []string
-			for _, c := range row.cells {
-				names = append(names, c.name)
+	}
+	result = rowResult{}
+	for round := range o.roundsOf(g) {
+		log.Printf("%s: %s: round %d of %d", g.name, row.name, round+1, o.roundsOf(g))
+		rand.Shuffle(len(contenders), func(i, j int) { contenders[i], contenders[j] = contenders[j], contenders[i] })
+		contenders = slices.DeleteFunc(contenders, func(c contender) bool {
+			s, err := r.measure(ctx, c, row.workload, o.duration)
+			switch {
+			case err == nil:
+				result[c.name] = append(result[c.name], s)
+				return false
+			case ctx.Err() != nil:
+			case c.atBase:
+				log.Printf("%s is left out: %v", c.name, err)
+			default:
+				failures = errors.Join(failures, fmt.Errorf("%s: %s: %s: %w", g.name, row.name, c.name, err))
 			}
-			fmt.Printf("  %s: %s\n", row.name, strings.Join(names, "; "))
+			delete(result, c.name)
+			return true
+		})
+	}
+	return result, failures
+}
+
+// atBase is the name under which a column is measured at the base commit.
+func atBase(column string) string { return column + ", at the base" }
+
+func (o *options) printList(w io.Writer) {
+	for _, g := range o.groups {
+		fmt.Fprintf(w, "%s: %s", g.name, g.title)
+		if runs := len(g.rows) * len(g.columns) * o.rounds; runs > 0 && !g.once {
+			fmt.Fprintf(w, " (about %v, and twice that with -base)", (time.Duration(runs) * (o.duration + warmup)).Round(time.Second))
+		}
+		fmt.Fprintln(w)
+		for _, r := range g.rows {
+			fmt.Fprintf(w, "  row     %s\n", r.name)
+		}
+		for _, c := range g.columns {
+			fmt.Fprintf(w, "  column  %s\n", c.name)
 		}
 	}
 }

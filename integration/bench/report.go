@@ -1,49 +1,183 @@
+//go:build linux
+
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
-	"maps"
 	"math"
 	"slices"
 	"strconv"
 	"strings"
 )
 
-// printReport prints Markdown for those rows of the groups that have results.
-func printReport(w io.Writer, groups []group, r results) {
-	machines := map[string]bool{}
-	least, most := math.Inf(1), 0.0
-	for _, g := range groups {
-		g.rows = slices.DeleteFunc(slices.Clone(g.rows), func(row row) bool { return r[g.key(row)] == nil })
-		if len(g.rows) == 0 {
-			continue
+// A rowResult has each column's samples, in the order of the rounds. A column
+// that failed has none.
+type rowResult map[string][]sample
+
+// figure is what a table shows of a sample.
+func figure(s sample) float64 { return cmp.Or(s.instructions, s.Rate) }
+
+// quantile is over the samples that have the value, and is 0 if none has.
+func quantile(samples []sample, q float64, value func(sample) float64) float64 {
+	var values []float64
+	for _, s := range samples {
+		if v := value(s); v > 0 {
+			values = append(values, v)
 		}
-		methods := map[string]bool{}
-		for _, row := range g.rows {
-			result, rounds := r[g.key(row)], 0
-			for _, samples := range result.Samples {
-				rounds = max(rounds, len(samples))
+	}
+	if len(values) == 0 {
+		return 0
+	}
+	slices.Sort(values)
+	at := q * float64(len(values)-1)
+	below := int(at)
+	return values[below] + (at-float64(below))*(values[min(below+1, len(values)-1)]-values[below])
+}
+
+func median(samples []sample, value func(sample) float64) float64 {
+	return quantile(samples, 0.5, value)
+}
+
+// multiple is the median, over the rounds, of one column's figure over another's.
+// A round in which the cores moved between the two counts only if all are so, and
+// the multiple then has a question mark.
+func (r rowResult) multiple(column, of string) string {
+	var like, unlike []sample
+	for i := range min(len(r[column]), len(r[of])) {
+		a, b := r[column][i], r[of][i]
+		ratio := sample{Rate: figure(a) / figure(b)}
+		if max(a.apart, b.apart) > 1.5*min(a.apart, b.apart) {
+			unlike = append(unlike, ratio)
+		} else {
+			like = append(like, ratio)
+		}
+	}
+	// Rounding down keeps a multiple from looking like one that it did not reach.
+	format := func(ratios []sample) string {
+		return fmt.Sprintf("%.2f", math.Floor(100*median(ratios, figure)+1e-9)/100)
+	}
+	switch {
+	case len(like) > 0:
+		return format(like)
+	case len(unlike) > 0:
+		return format(unlike) + "?"
+	}
+	return ""
+}
+
+// cell is a column's figure, or its multiple of another's, and its calls for an operation.
+func (r rowResult) cell(c contender) string {
+	samples := r[c.name]
+	if len(samples) == 0 {
+		return "failed"
+	}
+	text := formatNumber(median(samples, figure))
+	if c.of != "" {
+		text = r.multiple(c.name, c.of)
+	}
+	if rpcs := median(samples, func(s sample) float64 { return s.RPCs }); rpcs > 0 {
+		text += fmt.Sprintf(" (%s)", formatNumber(rpcs))
+	}
+	return text
+}
+
+func (o *options) printGroup(w io.Writer, g group, results []rowResult) {
+	fmt.Fprintf(w, "%s\n\n", o.caption(g, results))
+	printTable(w, g, results, g.columns, rowResult.cell, func(c contender) string {
+		if c.of != "" {
+			return c.name + ", of " + c.of
+		}
+		return c.name
+	})
+	if o.base != "" {
+		fmt.Fprintf(w, "As multiples of commit %s, in the same run:\n\n", o.base)
+		ours := slices.DeleteFunc(slices.Clone(g.columns), func(c contender) bool { return c.foreign })
+		cell := func(r rowResult, c contender) string {
+			return r.multiple(c.name, atBase(cmp.Or(c.insteadOfBase, c.name)))
+		}
+		printTable(w, g, results, ours, cell, func(c contender) string {
+			if c.insteadOfBase != "" {
+				return c.name + ", of its " + c.insteadOfBase
 			}
-			methods[fmt.Sprintf("%d × %g s", rounds, result.Seconds)], machines[result.Machine] = true, true
-			least, most = min(least, result.LoadAverage), max(most, result.LoadAverage)
-		}
-		fmt.Fprintf(w, "## %s\n\nMedians of %s, from `make bench BENCHFLAGS='-groups %s'`.\n\n",
-			g.title, strings.Join(slices.Sorted(maps.Keys(methods)), " or "), g.name)
-		if g.print != nil {
-			g.print(w, g, r)
-			continue
-		}
-		if g.sweep || g.name == "main" {
-			printShares(w, g, r)
-		}
-		if !g.sweep {
-			printDetails(w, g, r)
+			return c.name
+		})
+	}
+	if o.details && !g.columns[0].countInstructions {
+		printDetails(w, g, results)
+	}
+}
+
+// caption says what a table's numbers are, and how they were taken.
+func (o *options) caption(g group, results []rowResult) string {
+	if g.columns[0].countInstructions {
+		return fmt.Sprintf("Group `%s`: instructions in user space, over both ends.", g.name)
+	}
+	var all []sample
+	for _, r := range results {
+		for _, samples := range r {
+			all = append(all, samples...)
 		}
 	}
-	for _, machine := range slices.Sorted(maps.Keys(machines)) {
-		fmt.Fprintf(w, "Measured on %s, at a load average of %.1f to %.1f.\n", machine, least, most)
+	text := fmt.Sprintf("Group `%s`: calls a second", g.name)
+	if g.columns[0].needsTree {
+		text = fmt.Sprintf("Group `%s`: operations a second, with the RPCs for each in brackets", g.name)
 	}
+	if !g.once {
+		text += fmt.Sprintf(", as medians of %d × %v", o.rounds, o.duration)
+	}
+	apart := func(q float64) float64 { return quantile(all, q, func(s sample) float64 { return s.apart }) }
+	if apart(1) == 0 {
+		return text + "."
+	}
+	return text + fmt.Sprintf(". A round trip between the cores took %.0f to %.0f ns, with a median of %.0f.", apart(0), apart(1), apart(0.5))
+}
+
+func printTable(w io.Writer, g group, results []rowResult, columns []contender, cell func(rowResult, contender) string, heading func(contender) string) {
+	headings := []string{"Case"}
+	for _, c := range columns {
+		headings = append(headings, heading(c))
+	}
+	printHeader(w, 1, headings...)
+	for i, row := range g.rows {
+		cells := []string{row.name}
+		for _, c := range columns {
+			cells = append(cells, cell(results[i], c))
+		}
+		printRow(w, cells...)
+	}
+	fmt.Fprintln(w)
+}
+
+func printDetails(w io.Writer, g group, results []rowResult) {
+	printHeader(w, 2, "Case", "Column", "Rate", "Spread", "p50, µs", "p99, µs", "CPU for each, µs", "Server, MiB", "Cores apart, ns")
+	for i, row := range g.rows {
+		for _, c := range g.columns {
+			for _, name := range []string{c.name, atBase(c.name)} {
+				if samples := results[i][name]; len(samples) > 0 {
+					printRow(w, append([]string{row.name, name}, details(samples)...)...)
+				}
+			}
+		}
+	}
+	fmt.Fprintln(w)
+}
+
+func details(samples []sample) []string {
+	rate := median(samples, figure)
+	spread := (quantile(samples, 0.75, figure) - quantile(samples, 0.25, figure)) / 2 / rate
+	cells := []string{formatNumber(rate), fmt.Sprintf("±%.0f%%", 100*spread)}
+	for _, value := range []func(sample) float64{
+		func(s sample) float64 { return s.Latency.P50 },
+		func(s sample) float64 { return s.Latency.P99 },
+		func(s sample) float64 { return s.cpu },
+		func(s sample) float64 { return s.serverMemory },
+		func(s sample) float64 { return s.apart },
+	} {
+		cells = append(cells, formatNumber(median(samples, value)))
+	}
+	return cells
 }
 
 func printHeader(w io.Writer, textColumns int, names ...string) {
@@ -53,87 +187,12 @@ func printHeader(w io.Writer, textColumns int, names ...string) {
 
 func printRow(w io.Writer, cells ...string) { fmt.Fprintf(w, "| %s |\n", strings.Join(cells, " | ")) }
 
-// printShares has a column for each contender: a base's rate, or another's share of it.
-func printShares(w io.Writer, g group, r results) {
-	names := []string{"Case"}
-	for _, c := range g.rows[0].cells {
-		if c.base == "" {
-			names = append(names, "`"+c.name+"`, calls/s")
-		} else {
-			names = append(names, c.name+", of `"+c.base+"`")
-		}
-	}
-	printHeader(w, 1, names...)
-	for _, row := range g.rows {
-		result, texts := r[g.key(row)], []string{row.name}
-		for _, c := range row.cells {
-			text := formatShare(result, c)
-			if f, ok := result.figures(c.name); ok && c.base == "" {
-				text = formatNumber(f.rate)
-			}
-			texts = append(texts, text+formatFailures(result, c))
-		}
-		printRow(w, texts...)
-	}
-	fmt.Fprintln(w)
-}
-
-func printDetails(w io.Writer, g group, r results) {
-	printHeader(w, 2, "Case", "Contender", "Calls/s", "Spread", "MiB/s", "Share (target)", "Of", "p50, µs", "p99, µs", "CPU per call, µs")
-	for _, row := range g.rows {
-		result, name := r[g.key(row)], row.name
-		for _, c := range row.cells {
-			f, ok := result.figures(c.name)
-			switch {
-			case ok:
-				var spread, data, cpu string
-				if len(result.Samples[c.name]) > 2 {
-					spread = fmt.Sprintf("±%.0f%%", 100*f.spread)
-				}
-				if f.cpu > 0 {
-					cpu = formatNumber(f.cpu)
-				}
-				if row.Size > 0 {
-					data = formatNumber(f.rate * float64(row.Size) / mib)
-				}
-				printRow(w, name, c.name+formatFailures(result, c), formatNumber(f.rate), spread, data,
-					formatShare(result, c), c.base, formatNumber(f.p50), formatNumber(f.p99), cpu)
-			case result.Failures[c.name] > 0:
-				printRow(w, append([]string{name, c.name + formatFailures(result, c)}, make([]string, 8)...)...)
-			default:
-				continue
-			}
-			name = ""
-		}
-	}
-	fmt.Fprintln(w)
-}
-
-// formatShare rounds down, so that no share looks like a target that it missed.
-func formatShare(r *rowResult, c cell) string {
-	share, ok := r.share(c)
-	if !ok {
+// formatNumber gives three significant digits, with commas between thousands. Zero
+// stands for a figure that was not taken.
+func formatNumber(x float64) string {
+	if x == 0 {
 		return ""
 	}
-	text := fmt.Sprintf("%.2f", math.Floor(100*share+1e-9)/100)
-	switch {
-	case c.target == 0:
-		return text
-	case share < c.target:
-		return fmt.Sprintf("**%s** (%g, missed)", text, c.target)
-	}
-	return fmt.Sprintf("%s (%g)", text, c.target)
-}
-
-func formatFailures(r *rowResult, c cell) string {
-	if n := r.Failures[c.name]; n > 0 {
-		return fmt.Sprintf(" (**failed** in %d of %d rounds)", n, n+len(r.Samples[c.name]))
-	}
-	return ""
-}
-
-// formatNumber gives three significant digits, with commas between thousands.
-func formatNumber(x float64) string {
 	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(x, 'e', 2, 64), 64)
 	s := strconv.FormatFloat(rounded, 'f', -1, 64)
 	for i := len(s) - 3; i > 0 && rounded >= 1000; i -= 3 {
@@ -142,12 +201,9 @@ func formatNumber(x float64) string {
 	return s
 }
 
-func formatSize(n float64) string {
-	switch {
-	case n >= mib:
-		return fmt.Sprintf("%g MiB", n/mib)
-	case n >= kib:
-		return fmt.Sprintf("%g KiB", n/kib)
+func formatSize(n int) string {
+	if n >= mib {
+		return fmt.Sprint(n/mib, " MiB")
 	}
-	return fmt.Sprintf("%g B", n)
+	return fmt.Sprint(n/kib, " KiB")
 }

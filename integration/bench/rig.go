@@ -1,3 +1,5 @@
+//go:build linux
+
 package main
 
 import (
@@ -9,190 +11,244 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
-	"net/http/httptest"
-	"net/netip"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
+	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 )
 
-// patience is how much longer than its round a trial may take.
-const patience = 30 * time.Second
+const (
+	// warmup is what every client leaves uncounted.
+	warmup = 200 * time.Millisecond
 
-// A rig builds the contenders, each when it is first needed, and runs them.
-type rig struct {
-	dir      string
-	programs map[string]func() (path string, err error)
+	// patience is how much longer than its round a trial may take.
+	patience = 5 * time.Minute
+)
 
-	// receiver takes OTLP over HTTP and throws it away.
-	receiver *httptest.Server
+// A sample is one round of one contender. The fields with tags are the client's own word.
+type sample struct {
+	Rate    float64 `json:"calls_per_s"`
+	RPCs    float64 `json:"rpcs_per_op"`
+	Latency struct {
+		P50 float64 `json:"p50"`
+		P99 float64 `json:"p99"`
+	} `json:"latency_us"`
+
+	cpu          float64 // microseconds for each operation, in all the processes
+	serverMemory float64 // the first server's peak, in MiB
+	apart        float64 // see coresApart
+	instructions float64
 }
 
-func newRig(rpcping string) (*rig, error) {
-	root, err := output(exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/xprtrdma/xprtrdma"))
+// A rig builds the contenders' programs, each when it is first needed, and runs them.
+type rig struct {
+	root     string // of the checkout
+	base     string // the commit to compare with
+	dir      string // for the programs
+	programs map[string]built
+	tree     tree
+}
+
+func newRig(base string) (r *rig, err error) {
+	r = &rig{programs: map[string]built{}}
+	r.root, err = output(exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/xprtrdma/xprtrdma"))
 	if err != nil {
 		return nil, fmt.Errorf("run this from the checkout: %w", err)
 	}
-	r := new(rig)
-	if r.dir, err = os.MkdirTemp("", "xprtrdma-bench"); err != nil {
-		return nil, err
+	if base != "" {
+		if r.base, err = output(exec.Command("git", "-C", r.root, "rev-parse", "--verify", "--end-of-options", base+"^{commit}")); err != nil {
+			return nil, fmt.Errorf("-base %q names no commit of this checkout: %w", base, err)
+		}
 	}
-	build := func(name, script string) func() (string, error) {
-		return sync.OnceValues(func() (string, error) {
-			path := filepath.Join(r.dir, name)
-			cmd := exec.Command("sh", "-ec", script, "sh", path)
-			cmd.Dir = root
-			_, err := output(cmd)
-			return path, err
-		})
-	}
-	r.programs = map[string]func() (string, error){
-		"self":    os.Executable,
-		"rpcping": build("rpcping", `CGO_ENABLED=0 go build -o "$1" ./cmd/rpcping`),
-		"raw":     build("raw", `CGO_ENABLED=0 go build -o "$1" integration/bench/yardsticks/raw.go`),
-		"tirpc": build("tirpc", `flags=$(pkg-config --cflags --libs libtirpc)
-			${CC:-cc} -O2 -Wall -Wextra -pthread -o "$1" integration/bench/yardsticks/tirpc.c $flags`),
-
-		"released rpcping": build("released-rpcping", buildReleased(".", "./cmd/rpcping")),
-		"released self":    build("released-bench", buildReleased("integration", "./bench")),
-	}
-	if rpcping != "" {
-		r.programs["rpcping"] = func() (string, error) { return exec.LookPath(rpcping) }
-	}
-	r.receiver = httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
-		_, _ = io.Copy(io.Discard, req.Body) // a server is killed in mid-export
-	}))
-	return r, nil
+	r.dir, err = os.MkdirTemp("", "xprtrdma-bench")
+	return r, err
 }
 
 func (r *rig) close() {
-	r.receiver.Close()
-	_ = os.RemoveAll(r.dir) // it is a temporary directory
+	_ = os.RemoveAll(r.dir) // Both are temporary.
+	_ = os.RemoveAll(r.tree.dir)
 }
 
-// output runs cmd, and puts its standard error into its error.
-func output(cmd *exec.Cmd) (string, error) {
-	out, err := cmd.Output()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		err = fmt.Errorf("%w: %s", err, bytes.TrimSpace(exit.Stderr))
+func (r *rig) runScript(ctx context.Context, w io.Writer, script string, short bool) error {
+	length := "long"
+	if short {
+		length = "short"
 	}
-	return strings.TrimSpace(string(out)), err
+	cmd := r.shell(ctx, script, length)
+	cmd.Stdout, cmd.Stderr = w, os.Stderr
+	fmt.Fprintln(w, "```")
+	defer fmt.Fprint(w, "```\n\n")
+	return cmd.Run()
 }
 
-// command prepares one end. When ctx ends, its whole process group is killed.
-func (r *rig) command(ctx context.Context, c contender, argv []string) *exec.Cmd {
-	if c.oneCore {
-		argv = append(pinned(), argv...)
-	}
-	if c.unshared {
-		argv = append(unshared(), argv...)
-	}
-	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
-	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "OTEL_") })
-	if c.otel != nil {
-		cmd.Env = append(append(cmd.Env, c.otel...), "OTEL_EXPORTER_OTLP_ENDPOINT="+r.receiver.URL)
-	}
-	cmd.Stderr = new(strings.Builder)
-	return cmd
-}
-
-func failure(end string, cmd *exec.Cmd, err error) error {
-	return fmt.Errorf("the %s: %w: %s", end, err, strings.TrimSpace(fmt.Sprint(cmd.Stderr)))
+// A launcher starts the processes of one trial.
+type launcher struct {
+	*rig
+	contender
+	trial  *trial
+	env    []string
+	prefix []string // the command that runs the next process
 }
 
 // measure runs a contender for one round.
 func (r *rig) measure(ctx context.Context, c contender, w workload, d time.Duration) (s sample, err error) {
-	program, err := r.programs[c.program]()
-	var middleProgram string
-	if err == nil && c.middle != nil {
-		middleProgram, err = r.programs[c.middle.program]()
+	l := &launcher{rig: r, contender: c, trial: &trial{workload: w, duration: d}}
+	l.env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "OTEL_") })
+	// Build first, so that nothing is timed beside a compiler.
+	for _, command := range append(slices.Clone(c.servers), c.client) {
+		if _, err := r.program(ctx, command(l.trial)[0], c.atBase); err != nil {
+			return s, err
+		}
 	}
-	if err != nil {
-		return s, fmt.Errorf("cannot build it: %w", err)
+	if c.countInstructions {
+		s.instructions, err = l.instructionsPerCall(ctx)
+		return s, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, pathStretch*d+patience)
+	if c.needsTree {
+		if l.trial.tree, err = r.tree.with(w.files); err != nil {
+			return s, err
+		}
+	}
+	if c.otel != nil {
+		receiver := startReceiver()
+		defer func() { err = cmp.Or(err, receiver.close()) }()
+		l.env = slices.Concat(l.env, c.otel, receiver.variables())
+	}
+	before := coresApart()
+	s, err = l.run(ctx)
+	s.apart = (before + coresApart()) / 2
+	return s, err
+}
+
+func (l *launcher) run(ctx context.Context) (s sample, err error) {
+	ctx, cancel := context.WithTimeout(ctx, l.trial.duration+patience)
 	defer cancel()
-	t := &trial{workload: w, Duration: d, Interval: c.interval}
-	clientArgv := []string{program}
+	if l.needsTree {
+		// NFS has fixed ports, and rpcbind takes registrations on a socket in /run.
+		l.prefix = []string{"unshare", "--net", "--mount", "sh", "-ec", `ip link set lo up; mount -t tmpfs run /run; exec "$@"`, "sh"}
+	}
 	var pids []int
-
-	if c.server != nil {
-		server := r.command(ctx, c, slices.Concat(c.network.create(), []string{program}, c.server(t)))
-		if err := startServer(server, t); err != nil {
+	for _, server := range l.servers {
+		cmd, err := l.startServer(ctx, server)
+		if err != nil {
 			return s, err
 		}
 		defer func() {
 			cancel()
-			_ = server.Wait() // it has just been killed
+			_ = cmd.Wait() // It has just been killed.
 		}()
-		pids = append(pids, server.Process.Pid)
-		clientArgv = append(c.network.enter(server.Process.Pid), program)
-	}
-	if c.middle != nil {
-		between, front := r.command(ctx, c, append([]string{middleProgram}, c.middle.args(t)...)), new(trial)
-		if err := startServer(between, front); err != nil {
-			return s, err
-		}
-		defer func() {
-			cancel()
-			_ = between.Wait() // it has just been killed
-		}()
-		t.Addr, pids = front.Addr, append(pids, between.Process.Pid)
-	}
-	if c.delay > 0 {
-		if t.Addr, err = startRelay(ctx, t.Addr, c.delay); err != nil {
-			return s, err
+		pids = append(pids, cmd.Process.Pid)
+		if l.needsTree {
+			l.prefix = []string{"nsenter", "--net", "--target", strconv.Itoa(cmd.Process.Pid)}
 		}
 	}
 
-	client := r.command(ctx, c, append(clientArgv, c.client(t)...))
+	client, err := l.prepare(ctx, l.client)
+	if err != nil {
+		return s, err
+	}
+	if l.trial.busy {
+		for range runtime.NumCPU() {
+			go func() {
+				for ctx.Err() == nil { //nolint:staticcheck // It is there to take a core.
+				}
+			}()
+		}
+	}
 	var out bytes.Buffer
 	client.Stdout = &out
 	if err := client.Start(); err != nil {
 		return s, err
 	}
 	// Start-up and shutdown lie outside the middle of the round.
-	cores := coresInUse(ctx, append(pids, client.Process.Pid), warmup+d/5, d*3/4)
+	cores := coresInUse(append(pids, client.Process.Pid), warmup+l.trial.duration/5, l.trial.duration*3/4)
 	if err := client.Wait(); err != nil {
 		return s, failure("client", client, err)
 	}
 	if err := json.Unmarshal(out.Bytes(), &s); err != nil || s.Rate <= 0 {
 		return s, failure("client", client, cmp.Or(err, errors.New("no call ended")))
 	}
-	if c.dropsNothing && s.Stats.Dropped > 0 {
-		return s, fmt.Errorf("the client dropped %d items of telemetry", s.Stats.Dropped)
+	s.cpu = 1e6 * cores / s.Rate
+	if len(pids) > 0 {
+		s.serverMemory = peakMemory(pids[0])
 	}
-	s.CPU = 1e6 * cores / s.Rate
 	return s, nil
+}
+
+// prepare returns a process to start. When ctx ends, its whole process group is killed.
+func (l *launcher) prepare(ctx context.Context, c command) (cmd *exec.Cmd, err error) {
+	argv := c(l.trial)
+	if argv[0], err = l.program(ctx, argv[0], l.atBase); err != nil {
+		return nil, err
+	}
+	argv = slices.Concat(l.prefix, argv)
+	if l.trial.oneCore {
+		argv = append([]string{"taskset", "--cpu-list", strconv.Itoa(allowedCores()[0])}, argv...)
+	}
+	cmd = exec.CommandContext(ctx, argv[0], argv[1:]...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	cmd.Env, cmd.Stderr = l.env, new(strings.Builder)
+	cmd.WaitDelay = time.Second // for a child that outlives it, and holds its standard error
+	return cmd, nil
+}
+
+func failure(end string, cmd *exec.Cmd, err error) error {
+	return fmt.Errorf("the %s: %w: %s", end, err, strings.TrimSpace(fmt.Sprint(cmd.Stderr)))
 }
 
 var addrForm = regexp.MustCompile(`127\.[\d.]+:\d+`)
 
-// startServer starts cmd and notes in t where it listens. After an error, cmd has ended.
-func startServer(cmd *exec.Cmd, t *trial) error {
+// startServer starts a server, and notes in the trial where it listens.
+func (l *launcher) startServer(ctx context.Context, server command) (*exec.Cmd, error) {
+	cmd, err := l.prepare(ctx, server)
+	if err != nil {
+		return nil, err
+	}
 	stdout, err := cmd.StdoutPipe()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := cmd.Start(); err != nil {
-		return err
+		return nil, err
 	}
 	line, err := bufio.NewReader(stdout).ReadString('\n')
-	if t.Greeting = strings.TrimSpace(line); err == nil {
-		t.Addr, err = netip.ParseAddrPort(cmp.Or(addrForm.FindString(line), "127.0.0.1:"+t.Greeting))
-	}
 	if err != nil {
-		_ = cmd.Cancel() // it may have ended already
-		return failure("server", cmd, cmp.Or(cmd.Wait(), err))
+		_ = cmd.Cancel() // It may have ended already.
+		return nil, failure("server", cmd, cmp.Or(cmd.Wait(), err))
 	}
-	return nil
+	l.trial.addr = cmp.Or(addrForm.FindString(line), "127.0.0.1:"+strings.TrimSpace(line))
+	return cmd, nil
+}
+
+var instructionsForm = regexp.MustCompile(`I\s+refs:\s+([\d,]+)`)
+
+// instructionsPerCall runs the client twice under valgrind, for different numbers
+// of calls, so that start-up cancels out. It counts user space only.
+func (l *launcher) instructionsPerCall(ctx context.Context) (float64, error) {
+	l.prefix = []string{"valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null"}
+	// Valgrind runs one thread at a time, so a second would only spin. It also
+	// mishandles the signals by which Go preempts.
+	l.env = append(l.env, "GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1")
+	counts := [2]int{2_000, 12_000}
+	var totals [2]float64
+	for i, count := range counts {
+		l.trial.count = count
+		cmd, err := l.prepare(ctx, l.client)
+		if err != nil {
+			return 0, err
+		}
+		err = cmd.Run()
+		match := instructionsForm.FindStringSubmatch(fmt.Sprint(cmd.Stderr))
+		if err != nil || match == nil {
+			return 0, failure("client", cmd, cmp.Or(err, errors.New("valgrind gave no count")))
+		}
+		totals[i], _ = strconv.ParseFloat(strings.ReplaceAll(match[1], ",", ""), 64) // It has only digits.
+	}
+	return (totals[1] - totals[0]) / float64(counts[1]-counts[0]), nil
 }

@@ -22,10 +22,11 @@ const (
 // completes that call touches it.
 type caller struct {
 	*run
-	ctx    context.Context
-	call   *testprog.Call
-	done   func(*xprt.Reply, error) // completed, bound once
-	issued time.Duration
+	ctx       context.Context
+	call      Call
+	operation Operation                // in place of call
+	done      func(*xprt.Reply, error) // completed, bound once
+	issued    time.Duration
 
 	// Latencies gather here, to keep the run's lock and histogram off the path
 	// of each call.
@@ -49,21 +50,35 @@ func (r *run) newCallers(ctx context.Context) (callers []*caller, free func()) {
 		return append([]byte(nil), content...)
 	}
 
+	newTestCall := func() Call {
+		call := testprog.NewCall(r.Procedure, r.Size)
+		call.Verify = r.Verify
+		if r.payload() <= maxPrivate/r.callers() {
+			for i, p := range call.Payloads {
+				call.Payloads[i].Data = private(p.Data)
+			}
+			for i, sink := range call.Sinks {
+				call.Sinks[i] = private(sink)
+			}
+		}
+		return call
+	}
+
 	callers = make([]*caller, r.callers())
 	for i := range callers {
-		c := &caller{run: r, ctx: ctx, call: testprog.NewCall(r.Procedure, r.Size)}
-		c.done, c.call.Verify = c.completed, r.Verify
+		c := &caller{run: r, ctx: ctx}
+		c.done = c.completed
+		switch {
+		case r.NewOperation != nil:
+			c.operation = r.NewOperation()
+		case r.NewCall != nil:
+			c.call = r.NewCall()
+		default:
+			c.call = newTestCall()
+		}
 		if !r.Async { // goroutines that wait on one context contend for its channel
 			own, cancel := context.WithCancel(ctx)
 			c.ctx, cancels = own, append(cancels, cancel)
-		}
-		if r.payload() <= maxPrivate/len(callers) {
-			for j, p := range c.call.Payloads {
-				c.call.Payloads[j].Data = private(p.Data)
-			}
-			for j, sink := range c.call.Sinks {
-				c.call.Sinks[j] = private(sink)
-			}
 		}
 		callers[i] = c
 	}
@@ -79,18 +94,27 @@ func (r *run) newCallers(ctx context.Context) (callers []*caller, free func()) {
 	}
 }
 
+// operate is a caller that has an Operation.
+func (c *caller) operate() {
+	for now := time.Since(c.base); c.goesOn(now); {
+		c.issued = now
+		err := c.operation(c.ctx)
+		now = time.Since(c.base)
+		c.count(now, err, false)
+	}
+}
+
 // loop is a blocking caller.
 func (c *caller) loop() {
-	now := time.Since(c.base)
-	for call := c.next(now); call != nil; call = c.next(now) {
-		now = c.record(c.client.RoundTrip(c.ctx, call))
+	for now := time.Since(c.base); c.goesOn(now); {
+		now = c.record(c.client.RoundTrip(c.ctx, c.next(now)))
 	}
 }
 
 // start and completed are an asynchronous caller.
 func (c *caller) start(now time.Duration) {
-	for call := c.next(now); call != nil; call = c.next(now) {
-		err := c.client.Start(c.ctx, call, c.done)
+	for c.goesOn(now) {
+		err := c.starter.Start(c.ctx, c.next(now), c.done)
 		if err == nil {
 			return
 		}
@@ -100,13 +124,22 @@ func (c *caller) start(now time.Duration) {
 
 func (c *caller) completed(reply *xprt.Reply, err error) { c.start(c.record(reply, err)) }
 
-// next returns the call to make, or nil when the caller has finished.
-func (c *caller) next(now time.Duration) *xprt.Call {
-	if now >= c.end || c.stopped.Load() || c.Count > 0 && c.started.Add(1) > c.Count {
-		c.flush(now)
-		c.running.Done()
-		return nil
+// goesOn reports whether to make another call. If not, the caller has finished.
+func (c *caller) goesOn(now time.Duration) bool {
+	switch {
+	case now >= c.end:
+	case c.stopped.Load():
+	case c.Count > 0 && c.started.Add(1) > c.Count:
+	default:
+		return true
 	}
+	c.flush(now)
+	c.running.Done()
+	return false
+}
+
+// next returns the call to make.
+func (c *caller) next(now time.Duration) *xprt.Call {
 	call := c.call.Prepare(c.client.NextXID())
 	if c.Verify { // checking and spoiling the bytes is no part of a call's latency
 		now = time.Since(c.base)
@@ -118,7 +151,7 @@ func (c *caller) next(now time.Duration) *xprt.Call {
 	return call
 }
 
-// record counts a call that has ended, and returns the time.
+// record checks and counts a call that has ended, and returns the time.
 func (c *caller) record(reply *xprt.Reply, err error) time.Duration {
 	now := time.Since(c.base)
 	answered := err == nil
@@ -126,6 +159,11 @@ func (c *caller) record(reply *xprt.Reply, err error) time.Duration {
 		err = c.call.Check(reply)
 		reply.Release()
 	}
+	c.count(now, err, answered)
+	return now
+}
+
+func (c *caller) count(now time.Duration, err error, answered bool) {
 	switch {
 	case err != nil:
 		c.fail(err, answered)
@@ -137,7 +175,6 @@ func (c *caller) record(reply *xprt.Reply, err error) time.Duration {
 			c.flush(now)
 		}
 	}
-	return now
 }
 
 func (c *caller) fail(err error, answered bool) {

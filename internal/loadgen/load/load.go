@@ -1,6 +1,8 @@
-// Package load keeps calls of the test program in flight and measures them. It
-// uses only what package xprt exports. A call costs it one reading of the
-// clock and no allocation.
+// Package load keeps calls in flight and measures them. A call costs it one
+// reading of the clock and no allocation.
+//
+// The benchmark builds this package into older commits to compare with them, so
+// it uses only what the first release exports.
 package load
 
 import (
@@ -29,6 +31,24 @@ const (
 
 const progressInterval = 200 * time.Millisecond
 
+// A Client makes a load's calls. It is xprt.RoundTripper, which older commits lack.
+type Client interface {
+	RoundTrip(context.Context, *xprt.Call) (*xprt.Reply, error)
+	NextXID() uint32
+}
+
+// A Call is what one caller sends again and again, as a [testprog.Call] is.
+type Call interface {
+	// Prepare gives the call its XID, and returns it ready to send.
+	Prepare(xid uint32) *xprt.Call
+
+	// Check says whether reply is the right answer. It does not release it.
+	Check(reply *xprt.Reply) error
+}
+
+// An Operation is work that one caller does again and again, such as reading a file.
+type Operation func(context.Context) error
+
 // Config describes a load. With neither Count nor Duration it lasts until the
 // context ends.
 type Config struct {
@@ -36,12 +56,17 @@ type Config struct {
 	Size      int    // as for testprog.NewCall; ignored for NULL
 	Verify    bool   // as testprog.Call.Verify
 
+	// NewCall or NewOperation, if set, gives each caller its work in place of a
+	// call of the test program. Operations need no client, and cannot be Async.
+	NewCall      func() Call
+	NewOperation func() Operation
+
 	// Depth is the calls in flight, over all of the client's connections. The
 	// default is 1.
 	Depth int
 
-	// Async issues each call from the completion of the one before. Otherwise
-	// each call in flight has a goroutine that blocks.
+	// Async issues each call from the completion of the one before, which takes
+	// an [xprt.Client]. Otherwise each call in flight has a goroutine that blocks.
 	Async bool
 
 	// Count is the number of calls to make.
@@ -112,9 +137,10 @@ func (c *Config) payload() int {
 // A run is what the callers of one load share. Its times count from base.
 type run struct {
 	Config
-	client *xprt.Client
-	base   time.Time
-	end    time.Duration // no call starts after it
+	client  Client
+	starter *xprt.Client // the same client, for Async
+	base    time.Time
+	end     time.Duration // no call starts after it
 
 	started atomic.Int64 // kept only with a Count
 	stopped atomic.Bool
@@ -129,15 +155,19 @@ type run struct {
 }
 
 // Run puts the load on client. The error is that of the first call to fail. The
-// Result is nil only if cfg is not valid.
+// Result is nil only if cfg is not valid, or does not suit the client.
 //
 // A wrong answer is counted and the load goes on. A call that gets no answer
 // ends it. So does ctx, and the calls which that cuts short are not counted.
-func Run(ctx context.Context, client *xprt.Client, cfg Config) (*Result, error) {
+func Run(ctx context.Context, client Client, cfg Config) (*Result, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
 	r := &run{Config: cfg, client: client, end: math.MaxInt64}
+	r.starter, _ = client.(*xprt.Client)
+	if cfg.Async && (r.starter == nil || cfg.NewOperation != nil) {
+		return nil, errors.New("these calls can only block, and cannot be asynchronous")
+	}
 	if cfg.Duration > 0 && cfg.Duration < r.end-cfg.Warmup {
 		r.end = cfg.Warmup + cfg.Duration
 	}
@@ -149,9 +179,12 @@ func Run(ctx context.Context, client *xprt.Client, cfg Config) (*Result, error) 
 	r.base = time.Now()
 	r.running.Add(len(callers))
 	for _, c := range callers {
-		if cfg.Async {
+		switch {
+		case cfg.Async:
 			c.start(time.Since(r.base))
-		} else {
+		case cfg.NewOperation != nil:
+			go c.operate()
+		default:
 			go c.loop()
 		}
 	}

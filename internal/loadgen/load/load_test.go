@@ -155,3 +155,38 @@ func TestCallsDoNotAllocate(t *testing.T) {
 		}
 	})
 }
+
+func TestOperationsTakeThePlaceOfCalls(t *testing.T) {
+	var callers, ran atomic.Int64
+	failure := errors.New("the disk is full")
+	cfg := Config{Depth: 4, Count: 100, NewOperation: func() Operation {
+		callers.Add(1)
+		return func(context.Context) error {
+			if ran.Add(1) > 100 {
+				return failure
+			}
+			return nil
+		}
+	}}
+	if r, err := Run(t.Context(), nil, cfg); err != nil || r.Calls != 100 || ran.Load() != 100 || callers.Load() != 4 {
+		t.Errorf("%d callers ran %d: %v", callers.Load(), ran.Load(), err)
+	}
+	if r, err := Run(t.Context(), nil, cfg); err != failure || r.Calls > 4 {
+		t.Errorf("%d operations were tried after a failure: %v", r.Calls, err)
+	}
+	cfg.Async = true
+	if r, err := Run(t.Context(), nil, cfg); r != nil || err == nil {
+		t.Error("operations were taken as asynchronous")
+	}
+}
+
+func TestCallsOfTheCallersOwn(t *testing.T) {
+	bothWays(t, func(t *testing.T, async bool) {
+		client, served := connect(t, nil)
+		echo := func() Call { return testprog.NewCall(testprog.Echo, 100) }
+		r, err := Run(t.Context(), client, Config{NewCall: echo, Depth: 2, Count: 10, Async: async})
+		if err != nil || r.Calls != 10 || served.Load() != 10 || client.Stats().BytesReceived < 1000 {
+			t.Errorf("%d were served, with %+v: %v", served.Load(), client.Stats(), err)
+		}
+	})
+}

@@ -1,0 +1,27 @@
+//go:build !old
+
+package main
+
+import (
+	"context"
+	"flag"
+
+	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
+)
+
+var dir = flag.String("dir", "", "the directory that nfsd exports")
+
+func init() { programs["nfsd"] = program{serve: serveNFSD} }
+
+func serveNFSD(ctx context.Context) (string, error) {
+	// The benchmark gives each server an empty /run.
+	backend, err := nfsd.OpenDir(*dir, &nfsd.DirConfig{StateDir: "/run/nfsd-bench"})
+	if err != nil {
+		return "", err
+	}
+	server, err := nfsd.New(backend, &nfsd.Config{NoRootSquash: true})
+	if err != nil {
+		return "", err
+	}
+	return serveHandler(ctx, server)
+}

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
@@ -33,7 +34,7 @@ func newServer(t testing.TB, backend nfsd.Backend, cfg *nfsd.Config) *nfsd.Serve
 // A site serves a handler on memlink and on TCP, at addresses that outlast its restarts.
 type site struct {
 	t        *testing.T
-	provider *memlink.Provider
+	provider verbs.Provider
 	tcpAddr  string
 	handler  atomic.Pointer[nfsd.Server]
 	stop     func()

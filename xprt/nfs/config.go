@@ -3,34 +3,29 @@ package nfs
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
-	"net/url"
 	"path"
-	"strconv"
-	"strings"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
-// A Conn carries a mount's calls. [xprt.Client] and [xprt.TCPClient] are Conns.
-// Another kind must return the errors that they do, above all [xprt.ErrMayHaveRun].
-type Conn interface {
-	oncrpc.RoundTripper
-	NextXID() uint32
-}
+// A Conn carries a mount's calls. An [xprt.Client] is one. Another kind must keep the
+// contract of [xprt.Call], above all its BeforeSend and Settled.
+type Conn = xprt.RoundTripper
 
 // Config holds a mount's settings. A zero field means its default. An option in
 // the URL overrides its field.
 type Config struct {
-	// Version is "3" or "4.1". The default is 3, and 4.1 if the server lacks
-	// version 3 or its MOUNT service cannot be found. In a URL: vers=4.1.
+	// Version is "3" or "4.1". The default is 4.1, whose sessions run each change
+	// once. It is 3 if only that has the directory, or if its path means another
+	// directory in 4.1. In a URL: vers=4.1.
 	Version string
 
 	// TCP sends the calls over TCP, by default to port 2049, and from a reserved
@@ -42,6 +37,7 @@ type Config struct {
 	MountPort uint16
 
 	// Cred is the AUTH_SYS credential of the calls. The default is [ProcessCred].
+	// In a URL: uid=1000 and gid=100.
 	Cred *oncrpc.AuthSys
 
 	// Umask has the permission bits to clear in new files and directories. The
@@ -54,8 +50,14 @@ type Config struct {
 	// usual grace time after a restart. A negative value means none.
 	Timeout time.Duration
 
+	// DoubtTime is how long the server is taken to go on with a change of version 3
+	// whose connection was lost. For so long, later changes to the same bytes or the
+	// same name wait, and so does Unmount. The default is 10 s. A negative value
+	// means none, which is safe if the server's reply cache knows every repeat.
+	DoubtTime time.Duration
+
 	// BlockSize is the most bytes in a READ or WRITE, within the server's limit
-	// and 1 MiB. The default is what the server prefers.
+	// and 1 MiB. The default is what the server prefers. In a URL: rsize and wsize.
 	BlockSize int
 
 	// Depth is how many calls one large transfer keeps in flight, up to 1024. The
@@ -83,14 +85,16 @@ type Config struct {
 
 const (
 	defaultTimeout = 3 * time.Minute
+	defaultDoubt   = 10 * time.Second
 	maxDepth       = 1024
 )
 
 // settings are a URL and a Config in one, with the defaults filled in.
 type settings struct {
 	Config
-	host, port string
-	dir        string // clean and absolute
+	host, port          string
+	dir                 string // clean and absolute
+	readSize, writeSize int
 }
 
 func newSettings(rawURL string, cfg *Config) (*settings, error) {
@@ -101,8 +105,6 @@ func newSettings(rawURL string, cfg *Config) (*settings, error) {
 	err := s.parseURL(rawURL)
 	switch {
 	case err != nil:
-	case s.Version != "" && s.Version != "3" && s.Version != "4.1":
-		err = fmt.Errorf("the version is %q; it must be 3 or 4.1", s.Version)
 	case s.BlockSize < 0:
 		err = fmt.Errorf("BlockSize is %d", s.BlockSize)
 	case s.Depth < 0 || s.Depth > maxDepth:
@@ -114,11 +116,11 @@ func newSettings(rawURL string, cfg *Config) (*settings, error) {
 	switch {
 	case s.port != "":
 	case s.TCP:
-		s.port = "2049"
+		s.port = address.TCPPort
 	default:
-		s.port = "20049"
+		s.port = address.RDMAPort
 	}
-	s.Cred = cmp.Or(s.Cred, ProcessCred())
+	s.DoubtTime = max(cmp.Or(s.DoubtTime, defaultDoubt), 0)
 	s.Umask = cmp.Or(s.Umask, new(fs.FileMode(0o022)))
 	s.Timeout = max(cmp.Or(s.Timeout, defaultTimeout), 0)
 	s.Transport.Reconnects = cmp.Or(s.Transport.Reconnects, xprt.ReconnectForever)
@@ -128,63 +130,35 @@ func newSettings(rawURL string, cfg *Config) (*settings, error) {
 	return s, nil
 }
 
+// parseURL lays the URL over the Config.
 func (s *settings) parseURL(rawURL string) error {
-	u, err := url.Parse(rawURL)
-	switch {
-	case !strings.HasPrefix(strings.ToLower(rawURL), "nfs://"):
-		return errors.New("write the server and its directory as nfs://HOST[:PORT]/DIRECTORY")
-	case err != nil:
-		return errors.Unwrap(err) // Without the URL, which the caller adds.
-	case u.Hostname() == "":
-		return errors.New("the URL names no host")
-	case u.User != nil:
-		return errors.New("the URL names a user; set Config.Cred instead")
-	case strings.Contains(rawURL, "#"):
-		return errors.New("the URL has a #; in a name, write it as %23")
-	}
-	s.host, s.port, s.dir = u.Hostname(), u.Port(), path.Clean("/"+u.Path)
-	if err := checkPath(s.dir); err != nil {
-		return err
-	}
-	options, err := url.ParseQuery(u.RawQuery)
+	r, err := address.ParseRemote(rawURL)
 	if err != nil {
 		return err
 	}
-	for name, values := range options {
-		if len(values) > 1 {
-			return fmt.Errorf("the URL gives %q twice", name)
-		}
-		if err := s.setOption(name, values[0]); err != nil {
-			return err
-		}
+	if s.Version, err = address.Version(cmp.Or(r.Version, s.Version)); err != nil {
+		return err
 	}
-	return nil
-}
+	if s.Version == "4.2" || cmp.Or(r.Sec, "sys") != "sys" || cmp.Or(r.XprtSec, "none") != "none" || r.Servers != nil || r.Sources != nil {
+		return fmt.Errorf("vers=4.2, sec, xprtsec, remoteports and localports: %w", statusNotSupp)
+	}
+	s.host, s.port, s.dir = r.Host, r.Port, path.Clean(r.Path)
+	if r.Proto != "" {
+		s.TCP = r.Proto == "tcp"
+	}
+	s.MountPort = cmp.Or(r.MountPort, s.MountPort)
+	s.Transport.Connections = cmp.Or(r.Connections, s.Transport.Connections)
+	s.readSize, s.writeSize = cmp.Or(r.ReadSize, s.BlockSize), cmp.Or(r.WriteSize, s.BlockSize)
 
-// setOption takes an option of the URL. They are named as in Linux's mount.nfs.
-func (s *settings) setOption(name, value string) error {
-	switch name {
-	case "vers":
-		s.Version = value
-	case "proto":
-		if value != "tcp" && value != "rdma" {
-			return fmt.Errorf("proto is %q; it must be rdma or tcp", value)
-		}
-		s.TCP = value == "tcp"
-	case "mountport", "nconnect":
-		n, err := strconv.ParseUint(value, 10, 16)
-		switch {
-		case err != nil:
-			return fmt.Errorf("%s is %q; it must be a number up to 65535", name, value)
-		case name == "mountport":
-			s.MountPort = uint16(n)
-		default:
-			s.Transport.Connections = int(n)
-		}
-	default:
-		return fmt.Errorf("the URL has the option %q; there are vers, proto, mountport and nconnect", name)
+	cred := *cmp.Or(s.Cred, ProcessCred())
+	if r.UID != nil {
+		cred.UID = *r.UID
 	}
-	return nil
+	if r.GID != nil {
+		cred.GID, cred.GIDs = *r.GID, nil
+	}
+	s.Cred = &cred
+	return checkPath(s.dir)
 }
 
 // withTimeout bounds a step that is not one call of the transport's.
@@ -201,14 +175,14 @@ type plan struct {
 	depth int // calls in flight
 }
 
-func (s *settings) plan(sizes blockSizes) plan {
+func (s *settings) plan(asked int, sizes blockSizes) plan {
 	// A NIC must pin what is in flight, and this is half the usual limit on locked memory.
 	const inFlight, page = 4 << 20, 4096
 	most := min(cmp.Or(sizes.most, sizes.preferred, defaultBlock), maxBlock)
 	if most > page {
 		most -= most % page
 	}
-	block := int(min(cmp.Or(uint64(s.BlockSize), sizes.preferred, most), most))
+	block := int(min(cmp.Or(uint64(asked), sizes.preferred, most), most))
 	depth := min(max(inFlight/block, 4), 32) * max(s.Transport.Connections, 1)
 	return plan{block, cmp.Or(s.Depth, min(depth, maxDepth))}
 }

@@ -19,7 +19,6 @@ const (
 // its effective user and group, and its first 16 other groups. Where there are no
 // such IDs, as on Windows, it is nobody's, 65534.
 func ProcessCred() *oncrpc.AuthSys {
-	const nobody = 65534
 	host, _ := os.Hostname() // An empty name will do.
 	cred := &oncrpc.AuthSys{Machine: host[:min(len(host), maxMachine)], UID: nobody, GID: nobody}
 	if uid := os.Geteuid(); uid != -1 {
@@ -33,13 +32,9 @@ func ProcessCred() *oncrpc.AuthSys {
 }
 
 func encodeCred(cred *oncrpc.AuthSys) (rpcmsg.Auth, error) {
-	if len(cred.Machine) > maxMachine || len(cred.GIDs) > maxGroups {
-		return rpcmsg.Auth{}, fmt.Errorf("%w: Cred may have a Machine of %d bytes and %d GIDs at most", fs.ErrInvalid, maxMachine, maxGroups)
+	body, err := cred.MarshalBinary()
+	if err != nil {
+		return rpcmsg.Auth{}, fmt.Errorf("%w: Cred: %w", fs.ErrInvalid, err)
 	}
-	var e encoder
-	e.putWords(cred.Stamp)
-	e.putString(cred.Machine)
-	e.putWords(cred.UID, cred.GID, uint32(len(cred.GIDs)))
-	e.putWords(cred.GIDs...)
-	return rpcmsg.Auth{Flavor: rpcmsg.AuthSys, Body: e.msg}, nil
+	return rpcmsg.Auth{Flavor: rpcmsg.AuthSys, Body: body}, nil
 }

@@ -24,8 +24,7 @@
 //
 // A change whose error matches [xprt.ErrMayHaveRun], as after a cancellation, had
 // been sent: the server may have made it, or may still make it. Later changes to
-// the same bytes or the same name wait for it to end, though in version 3 for 3 s
-// at most.
+// the same bytes or the same name wait for it to end, and so does [FS.Unmount].
 //
 // # Durability
 //

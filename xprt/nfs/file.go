@@ -68,7 +68,7 @@ func (fsys *FS) Create(ctx context.Context, name string) (*File, error) {
 // A new file gets perm less [Config.Umask]. ctx bounds only the opening.
 //
 // NFS cannot append. With [os.O_APPEND] each write asks for the size and writes
-// there, so two Files that append at once may overwrite each other.
+// there. The Files of one mount take turns at that, but other clients need a lock.
 func (fsys *FS) OpenFile(ctx context.Context, name string, flag int, perm fs.FileMode) (*File, error) {
 	f, _, err := fsys.open(ctx, name, flag, perm)
 	return f, pathError("open", name, err)
@@ -118,7 +118,7 @@ func (fsys *FS) findOrCreate(ctx context.Context, name string, flag int, perm fs
 		case p.slash:
 			return p, statusIsDir
 		}
-		p.handle, err = fsys.proto.create(ctx, p.dir, p.name, perm&^fsys.umask)
+		p.handle, err = fsys.proto.create(ctx, p.dir, p.name, perm&^fsys.umask, exclusive)
 		if exclusive || !errors.Is(err, statusExist) || races == maxRaces {
 			return p, err
 		}

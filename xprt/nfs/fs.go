@@ -41,6 +41,16 @@ func (fsys *FS) Space(ctx context.Context, name string) (space Space, err error)
 
 // ReadFile returns all of a file.
 func (fsys *FS) ReadFile(ctx context.Context, name string) ([]byte, error) {
+	const maxReplaced = 16
+	for tries := 0; ; tries++ {
+		data, err := fsys.readFile(ctx, name)
+		if !errors.Is(err, syscall.ESTALE) || tries == maxReplaced {
+			return data, err
+		}
+	}
+}
+
+func (fsys *FS) readFile(ctx context.Context, name string) ([]byte, error) {
 	// A size is only the server's word, so little is set aside before data comes.
 	const atFirst = 16 << 20
 	f, info, err := fsys.open(ctx, name, os.O_RDONLY, 0)

@@ -19,7 +19,6 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
 	"github.com/xprtrdma/xprtrdma/xprt"
-	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
 // farewellTimeout keeps the calls that end a mount, which are only a courtesy to
@@ -29,9 +28,12 @@ const farewellTimeout = 2 * time.Second
 // An FS is a mounted directory. It is safe for concurrent use. It outlives its
 // connections, and restarts of the server.
 type FS struct {
-	proto   *ordered
+	caller  *caller
+	proto   protocol
+	appends sync.Map
 	version string
-	dir     string // on the server
+	dir     string   // on the server
+	inner   []string // see InnerExports
 	umask   fs.FileMode
 
 	// top is the handle of dir, and remounting is held while a stale one is replaced.
@@ -54,6 +56,7 @@ type FS struct {
 // inside an export. cfg may be nil, and ctx bounds only this call. The URL is
 //
 //	nfs://HOST[:PORT]/DIRECTORY[?OPTION=VALUE&...]
+//	HOST[:PORT]:/DIRECTORY
 //
 // with the options that [Config] names. In version 4.1 the directory is named
 // from the root of the server's tree of exports, which may differ from its path
@@ -65,7 +68,8 @@ func Mount(ctx context.Context, url string, cfg *Config) (*FS, error) {
 	}
 	life, end := context.WithCancel(context.Background())
 	fsys := &FS{dir: s.dir, umask: *s.Umask, remounting: semaphore.NewWeighted(1), window: commitWindow, end: end, writers: map[*file]struct{}{}}
-	if err := fsys.mount(ctx, s, &caller{conn: s.Conn, timeout: s.Timeout, life: life}); err != nil {
+	fsys.caller = &caller{conn: s.Conn, timeout: s.Timeout, doubtTime: s.DoubtTime, life: life}
+	if err := fsys.mount(ctx, s, fsys.caller); err != nil {
 		fsys.disconnect(context.WithoutCancel(ctx))
 		return nil, pathError("mount", url, err)
 	}
@@ -86,7 +90,7 @@ func (fsys *FS) mount(ctx context.Context, s *settings, c *caller) (err error) {
 		return err
 	}
 	read, write, err := fsys.proto.sizes(ctx, root, *fsys.top.Load())
-	fsys.reads, fsys.writes = s.plan(read), s.plan(write)
+	fsys.reads, fsys.writes = s.plan(s.readSize, read), s.plan(s.writeSize, write)
 	fsys.buffers.init(s.Provider, fsys.reads, fsys.writes)
 	return err
 }
@@ -99,10 +103,11 @@ func (fsys *FS) connect(ctx context.Context, s *settings, c *caller) (err error)
 	addr := net.JoinHostPort(s.host, s.port)
 	if s.TCP {
 		var answered atomic.Pointer[net.TCPAddr]
+		dialer := &reserved.Dialer{Source: s.Source, First: reserved.Prefer}
 		client, err := xprt.DialTCP(ctx, func(ctx context.Context, addr string) (net.Conn, error) {
-			conn, err := s.dialTCP(ctx, addr)
+			conn, err := dialer.Dial(ctx, addr)
 			if err == nil {
-				answered.Store(conn.RemoteAddr().(*net.TCPAddr))
+				answered.CompareAndSwap(nil, conn.RemoteAddr().(*net.TCPAddr))
 			}
 			return conn, err
 		}, addr, &s.Transport)
@@ -135,24 +140,70 @@ func (s *settings) dialTCP(ctx context.Context, addr string) (net.Conn, error) {
 // negotiate chooses the version and finds the directory. It returns the handle from
 // which it started, which in version 3 is the one that MOUNT gave.
 func (fsys *FS) negotiate(ctx context.Context, s *settings, c *caller) (root handle, err error) {
-	if s.Version == "4.1" {
+	switch s.Version {
+	case "3":
+		return fsys.use3(ctx, s, c)
+	case "4.1":
 		return fsys.use4(ctx, s, c)
 	}
-	root, err = fsys.use3(ctx, s, c)
-	_, mismatch := errors.AsType[oncrpc.VersionError](err)
-	lacks3 := mismatch || errors.Is(err, oncrpc.ErrProgUnavail) || errors.Is(err, ErrNoMountPort)
-	if s.Version == "3" || !lacks3 || fsys.proto != nil || ctx.Err() != nil {
-		return root, err
+	root3, err3 := fsys.use3(ctx, s, c)
+	if err3 != nil {
+		fsys.leave(ctx)
+		if ctx.Err() != nil {
+			return "", err3
+		}
+		root, err := fsys.use4(ctx, s, c)
+		if err != nil {
+			return "", fmt.Errorf("version 3: %w; version 4.1: %w", err3, err)
+		}
+		return root, nil
 	}
-	root, err4 := fsys.use4(ctx, s, c)
-	if err4 != nil {
-		return "", fmt.Errorf("version 4.1: %w; version 3: %w", err4, err)
+
+	// Version 3 will do, so a server that ignores version 4 must not cost the whole Timeout.
+	trial, cancel := context.WithTimeout(ctx, rpcbindTimeout)
+	defer cancel()
+	proto3, top3, inner := fsys.proto, fsys.top.Load(), fsys.inner
+	fsys.proto = nil
+	if root, err = fsys.use4(trial, s, c); err == nil && sameDirectory(trial, proto3, *top3, fsys.proto, *fsys.top.Load()) {
+		farewell(ctx, proto3)
+		return root, nil
 	}
-	return root, nil
+	fsys.leave(ctx)
+	fsys.proto, fsys.version, fsys.inner = proto3, "3", inner
+	fsys.top.Store(top3)
+	return root3, nil
+}
+
+// sameDirectory reports whether a handle of each version names one directory. Most
+// servers give each version its own handles and its own IDs of file systems, and the
+// roots of two file systems may share a file ID, so the time of the last change decides.
+func sameDirectory(ctx context.Context, v3 protocol, h3 handle, v4 protocol, h4 handle) bool {
+	before, err1 := v3.getattr(ctx, h3)
+	info, err2 := v4.getattr(ctx, h4)
+	after, err3 := v3.getattr(ctx, h3)
+	if errors.Join(err1, err2, err3) != nil || info.attr.FileID != before.attr.FileID {
+		return false
+	}
+	changed := info.attr.ChangeTime
+	return !changed.Before(before.attr.ChangeTime) && !changed.After(after.attr.ChangeTime)
+}
+
+// leave undoes a mount by one version.
+func (fsys *FS) leave(ctx context.Context) {
+	if fsys.proto != nil {
+		farewell(context.WithoutCancel(ctx), fsys.proto)
+	}
+	fsys.proto = nil
+}
+
+func farewell(ctx context.Context, p protocol) {
+	ctx, cancel := context.WithTimeout(ctx, farewellTimeout)
+	defer cancel()
+	p.close(ctx)
 }
 
 func (fsys *FS) use3(ctx context.Context, s *settings, c *caller) (root handle, err error) {
-	proto := &v3{caller: c, mounter: &mounter{settings: s}}
+	proto := &v3{caller: c, cred: c.cred, mounter: &mounter{settings: s}}
 	// A refused credential is no answer yet: MOUNT says which flavors will do.
 	if err := proto.null(ctx); err != nil && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, statusNotSupp) {
 		return "", err
@@ -162,9 +213,9 @@ func (fsys *FS) use3(ctx context.Context, s *settings, c *caller) (root handle, 
 		return "", err
 	}
 	if m.anonymous {
-		c.cred = rpcmsg.Auth{}
+		proto.cred = rpcmsg.Auth{}
 	}
-	fsys.proto, fsys.version = &ordered{protocol: proto, caller: c}, "3"
+	fsys.proto, fsys.version, fsys.inner = proto, "3", m.inner
 	return m.root, fsys.descend(ctx, m.root, m.below)
 }
 
@@ -173,7 +224,7 @@ func (fsys *FS) use4(ctx context.Context, s *settings, c *caller) (root handle, 
 	if err != nil {
 		return "", err
 	}
-	fsys.proto, fsys.version = &ordered{protocol: proto, caller: c}, "4.1"
+	fsys.proto, fsys.version, fsys.inner = proto, "4.1", nil
 	root, below, err := proto.root(ctx, s.dir)
 	if err == nil {
 		err = fsys.descend(ctx, root, below)
@@ -216,15 +267,22 @@ func (fsys *FS) remount(ctx context.Context, stale *handle) error {
 	return fsys.descend(ctx, root, below)
 }
 
+// InnerExports returns the names of the directories below the mounted one that are
+// exports of their own. Version 3 does not cross into those, unless the server is set
+// up for that, and shows whatever they cover, which is mostly nothing. So a copy of a
+// tree must mount each. Version 4.1 crosses, and then the result is nil.
+func (fsys *FS) InnerExports() []string { return slices.Clone(fsys.inner) }
+
 // Version returns the version of NFS that is in use: "3" or "4.1".
 func (fsys *FS) Version() string { return fsys.version }
 
 // Close is [FS.Unmount] with no bound but [Config.Timeout].
 func (fsys *FS) Close() error { return fsys.Unmount(context.Background()) }
 
-// Unmount closes the files that are still open for writing, tells the server that
-// the mount has ended, and closes the connections. An error says that data may not
-// be stable; the FS is closed all the same. Other operations that are in progress,
+// Unmount closes the files that are still open for writing, waits for the changes that
+// are in doubt, tells the server that the mount has ended, and closes the connections.
+// An error says that data may not be stable, or that a change may yet be made; the FS
+// is closed all the same. Other operations that are in progress,
 // and later ones, fail with [fs.ErrClosed]. Calls in flight on a [Config.Conn] go on
 // until its owner closes it.
 func (fsys *FS) Unmount(ctx context.Context) error {
@@ -246,6 +304,8 @@ func (fsys *FS) Unmount(ctx context.Context) error {
 		})
 	}
 	closing.Wait()
+	// The next mount could not know of a change that is still in doubt.
+	errs = append(errs, pathError("unmount", fsys.dir, fsys.caller.await(ctx, nil)))
 	fsys.disconnect(ctx)
 	return errors.Join(errs...)
 }
@@ -253,9 +313,7 @@ func (fsys *FS) Unmount(ctx context.Context) error {
 // disconnect undoes as much of mount as was done.
 func (fsys *FS) disconnect(ctx context.Context) {
 	if fsys.proto != nil {
-		ctx, cancel := context.WithTimeout(ctx, farewellTimeout)
-		defer cancel()
-		fsys.proto.close(ctx)
+		farewell(ctx, fsys.proto)
 	}
 	fsys.end()
 	if fsys.conn != nil {

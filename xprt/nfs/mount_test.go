@@ -31,35 +31,26 @@ func TestBadSettings(t *testing.T) {
 		url, want string
 		cfg       nfs.Config
 	}{
-		{url: "127.0.0.1:/export", want: "nfs://HOST[:PORT]/DIRECTORY"},
+		{url: "127.0.0.1/export", want: "nfs://HOST/EXPORT"},
 		{url: "nfs:///export", want: "no host"},
-		{url: "nfs://ann@127.0.0.1/", want: "Config.Cred"},
+		{url: "nfs://ann@127.0.0.1/", want: "uid and gid"},
 		{url: url + "%zz", want: "invalid URL escape"},
 		{url: url + "#1", want: "%23"},
 		{url: url + "%00", want: "invalid argument"},
-		{url: url + "?vers=4.0", want: "3 or 4.1"},
+		{url: url + "?vers=4.0", want: "3, 4.1 or 4.2"},
 		{url: url + "?vers=3&vers=4.1", want: "twice"},
 		{url: url + "?proto=udp", want: "rdma or tcp"},
 		{url: url + "?mountport=65536", want: "up to 65535"},
 		{url: url + "?soft", want: `option "soft"`},
 		{url, "Depth", nfs.Config{Depth: -1}},
 		{url, "BlockSize", nfs.Config{BlockSize: -1}},
-		{url, "16 GIDs", nfs.Config{Cred: &oncrpc.AuthSys{GIDs: make([]uint32, 17)}}},
+		{url, "16", nfs.Config{Cred: &oncrpc.AuthSys{GIDs: make([]uint32, 17)}}},
 	} {
 		tc.cfg.Provider = memlink.New()
 		_, err := nfs.Mount(t.Context(), tc.url, &tc.cfg)
 		wantError(t, err, fs.ErrInvalid)
 		wantText(t, err, tc.want)
 	}
-}
-
-func TestVersionIsNegotiated(t *testing.T) {
-	for want, f := range map[string]faults{"3": {}, "4.1": {Only: 4}} {
-		if got := start(t, "", f).mount(t, nfs.Config{}).Version(); got != want {
-			t.Errorf("version %s, want %s", got, want)
-		}
-	}
-	wantText(t, errOf(start(t, "3", faults{Only: 4}).tryMount(t, "/export", nfs.Config{})), "only version 4")
 }
 
 func TestMountBelowAnExport(t *testing.T) {

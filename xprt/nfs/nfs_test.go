@@ -2,12 +2,15 @@ package nfs_test
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"path"
 	"runtime"
+	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -30,11 +33,14 @@ type rig struct {
 	*nfstest.Server
 	provider verbs.Provider
 	version  string
+	tcp      bool
 }
 
+// start takes a version that may end in " over TCP".
 func start(t *testing.T, version string, f faults) *rig {
+	version, tcp := strings.CutSuffix(version, " over TCP")
 	p := memlink.New()
-	return &rig{nfstest.Start(t, p, netip.MustParseAddr("127.0.0.1"), f), p, version}
+	return &rig{nfstest.Start(t, p, netip.MustParseAddr("127.0.0.1"), f), p, version, tcp}
 }
 
 func eachVersion(t *testing.T, test func(t *testing.T, version string)) {
@@ -43,10 +49,21 @@ func eachVersion(t *testing.T, test func(t *testing.T, version string)) {
 	}
 }
 
+func eachVersionAndTransport(t *testing.T, test func(t *testing.T, version string)) {
+	for _, version := range []string{"3", "4.1", "3 over TCP", "4.1 over TCP"} {
+		t.Run(version, func(t *testing.T) { test(t, version) })
+	}
+}
+
 // tryMount closes the mount when the test ends.
 func (r *rig) tryMount(t *testing.T, dir string, cfg nfs.Config) (*nfs.FS, error) {
 	cfg.Provider = r.provider
-	fsys, err := nfs.Mount(t.Context(), r.URL(dir, r.version), &cfg)
+	cfg.DoubtTime = cmp.Or(cfg.DoubtTime, time.Millisecond)
+	url := r.URL(dir, r.version)
+	if r.tcp {
+		url = r.TCPURL(dir, r.version)
+	}
+	fsys, err := nfs.Mount(t.Context(), url, &cfg)
 	if err == nil {
 		t.Cleanup(func() { fsys.Close() })
 	}
@@ -124,7 +141,7 @@ func TestSuite(t *testing.T) {
 				Mount: func(t *testing.T, dir string) *nfs.FS {
 					url := r.URL(path.Join(nfstest.Export, dir), r.version) + "&nconnect=2"
 					if tc.tcp {
-						url = fmt.Sprintf("nfs://127.0.0.1:%d/export/%s?proto=tcp&mountport=%[1]d&vers=%[3]s", r.MountPort, dir, r.version)
+						url = r.TCPURL(path.Join(nfstest.Export, dir), r.version)
 					}
 					fsys, err := nfs.Mount(t.Context(), url, &nfs.Config{Provider: r.provider})
 					must(t, err)
@@ -149,6 +166,6 @@ func TestAgreesWithALocalDirectory(t *testing.T) {
 	}
 	eachVersion(t, func(t *testing.T, version string) {
 		r := start(t, version, faults{})
-		nfstest.Model{Seed: 1, Steps: 1500, MaxIO: 6 * block, Cut: r.Cut, CutOneIn: 20, Restart: r.Restart, Restarts: 3}.Run(t, r.mount(t, nfs.Config{}))
+		nfstest.Model{Seed: 1, Steps: 1500, MaxIO: 6 * block, Cut: r.Cut, CutOneIn: 20, Restart: r.Restart, Restarts: 3}.Run(t, r.mount(t, nfs.Config{DoubtTime: -1}))
 	})
 }

@@ -105,6 +105,10 @@ func (fsys *FS) walk(ctx context.Context, top handle, rest string, follow bool) 
 		}
 
 		p := place{dir: dir, name: part, slash: slash}
+		// The answer may decide what a change is made to.
+		if err := fsys.caller.await(ctx, new(entryScope(dir, part))); err != nil {
+			return place{}, err
+		}
 		h, info, err := fsys.proto.lookup(ctx, dir, part)
 		if err != nil {
 			p.missing = last && statusOf(err) == statusNoEnt

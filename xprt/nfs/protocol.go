@@ -3,6 +3,7 @@ package nfs
 import (
 	"context"
 	"io/fs"
+	"math/rand/v2"
 	"time"
 )
 
@@ -54,8 +55,9 @@ type protocol interface {
 	// for which the server gave no attributes has no info.
 	readdir(ctx context.Context, dir handle, at *cursor) ([]dirEntry, error)
 
-	// create fails if the name exists.
-	create(ctx context.Context, dir handle, name string, perm fs.FileMode) (handle, error)
+	// create fails if the name exists. If exclusive is set, a repeat of the call is
+	// not taken for another creator, as far as the server can tell.
+	create(ctx context.Context, dir handle, name string, perm fs.FileMode, exclusive bool) (handle, error)
 	mkdir(ctx context.Context, dir handle, name string, perm fs.FileMode) error
 	symlink(ctx context.Context, dir handle, name, target string) error
 	link(ctx context.Context, h, dir handle, name string) error
@@ -78,7 +80,12 @@ type change struct {
 	mode         *fs.FileMode
 	size         *int64
 	atime, mtime time.Time
+	touch        bool // sets both times to the server's
 }
+
+// createVerifier tells one exclusive create from another. Servers keep it in two
+// times, and some cannot keep a time with its top bit set.
+func createVerifier() uint64 { return rand.Uint64() & 0x7fffffff_7fffffff }
 
 // A cursor is a place in a directory. Its zero value is the start.
 type cursor struct {

@@ -24,7 +24,7 @@ func (f *File) ReadFrom(src io.Reader) (n int64, err error) {
 	if err := f.takeTurn(); err != nil {
 		return 0, pathError("write", f.name, err)
 	}
-	defer f.turn.Release(1)
+	defer f.endTurn()
 	defer func() { f.offset += n }()
 
 	seeker, canSeek := src.(io.Seeker)

@@ -2,9 +2,11 @@ package nfs
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
@@ -22,6 +24,10 @@ const (
 	// The pauses before a call is repeated at the server's wish.
 	firstPause   = 10 * time.Millisecond
 	longestPause = time.Second
+
+	// resendAfter is how long Linux's client waits for the reply to a call that the
+	// server may have dropped.
+	resendAfter = time.Minute
 )
 
 // A caller makes the RPCs of one mount.
@@ -32,6 +38,35 @@ type caller struct {
 
 	// life ends when the mount is closed.
 	life context.Context
+
+	doubts    doubts
+	doubtTime time.Duration // see Config.DoubtTime
+}
+
+// deadline returns when a step that starts now has taken too long, or the zero time.
+func (c *caller) deadline() time.Time {
+	if c.timeout == 0 {
+		return time.Time{}
+	}
+	return time.Now().Add(c.timeout)
+}
+
+// wait receives from a channel, unless ctx, the deadline or the mount ends first.
+func (c *caller) wait(ctx context.Context, event <-chan struct{}, deadline time.Time) error {
+	var expired <-chan time.Time
+	if !deadline.IsZero() {
+		expired = time.After(time.Until(deadline))
+	}
+	select {
+	case <-event:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-expired:
+		return context.DeadlineExceeded
+	case <-c.life.Done():
+		return fs.ErrClosed
+	}
 }
 
 // A request is a call as it is encoded, and then its reply as it is decoded.
@@ -45,27 +80,71 @@ type request struct {
 	payload [1]xprt.Payload
 	pause   time.Duration // the latest
 
+	touches  [2]scope // if the call changes something
+	sendings *sendings
+	repeated bool // the transport has sent a change more than once
+
 	compound // for version 4.1
 }
 
-var requests = sync.Pool{New: func() any { return new(request) }}
+// sendings is what the transport tells of a call. It stays with its pooled request,
+// since its functions cost allocations.
+type sendings struct {
+	count   atomic.Int32 // under the latest XID
+	outcome chan error   // gets what Call.Settled does
+
+	beforeSend func(*xprt.Call) error
+	settled    func(error)
+}
+
+func newSendings() *sendings {
+	s := &sendings{outcome: make(chan error, 1)}
+	s.beforeSend = func(*xprt.Call) error { s.count.Add(1); return nil }
+	s.settled = func(err error) { s.outcome <- err }
+	return s
+}
+
+var requests = sync.Pool{New: func() any { return &request{sendings: newSendings()} }}
 
 // newRequest returns a request that holds the RPC header. The caller frees it.
-func (c *caller) newRequest(version, procedure uint32) *request {
+func (c *caller) newRequest(version, procedure uint32, cred rpcmsg.Auth) *request {
 	r := requests.Get().(*request)
-	header := rpcmsg.Call{Method: rpcmsg.Method{Program: nfsProgram, Version: version, Procedure: procedure}, Cred: c.cred}
+	header := rpcmsg.Call{Method: rpcmsg.Method{Program: nfsProgram, Version: version, Procedure: procedure}, Cred: cred}
 	r.msg = header.Append(r.msg)
-	r.call.MaxReply = smallReply
-	if c.timeout > 0 {
-		r.call.Deadline = time.Now().Add(c.timeout)
-	}
+	r.call.MaxReply, r.call.Deadline, r.call.ResendAfter = smallReply, c.deadline(), resendAfter
 	return r
 }
 
 func (r *request) free() {
 	r.reply.Release()
-	*r = request{encoder: encoder{r.msg[:0]}}
+	*r = request{encoder: encoder{r.msg[:0]}, sendings: r.sendings}
 	requests.Put(r)
+}
+
+// changes marks the call as one that changes a file or up to two names.
+func (r *request) changes(touches ...scope) {
+	copy(r.touches[:], touches)
+	r.call.BeforeSend = r.sendings.beforeSend
+}
+
+// inTurn waits until no change in doubt meets the request's. It fails the request
+// and reports false if it cannot.
+func (c *caller) inTurn(ctx context.Context, r *request) bool {
+	for i := range r.touches {
+		if err := c.await(ctx, &r.touches[i]); err != nil {
+			r.fail(err)
+			return false
+		}
+	}
+	return true
+}
+
+// mayHaveRun marks the error of a change that the server may have made all the same.
+func mayHaveRun(err error) error {
+	if err == nil || errors.Is(err, xprt.ErrMayHaveRun) {
+		return err
+	}
+	return fmt.Errorf("%w (%w)", err, xprt.ErrMayHaveRun)
 }
 
 // putData appends a WRITE's data, which stays where it is.
@@ -103,7 +182,10 @@ func (c *caller) roundTrip(ctx context.Context, r *request) error {
 	}
 	r.setWord(0, c.conn.NextXID())
 	r.call.Msg = r.msg
-	if r.reply, r.err = c.conn.RoundTrip(ctx, &r.call); r.err != nil {
+	r.sendings.count.Store(0)
+	r.reply, r.err = c.conn.RoundTrip(ctx, &r.call)
+	r.repeated = r.repeated || r.sendings.count.Load() > 1
+	if r.err != nil {
 		if c.life.Err() != nil {
 			r.err = fmt.Errorf("%w: %w", fs.ErrClosed, r.err)
 		}
@@ -114,29 +196,24 @@ func (c *caller) roundTrip(ctx context.Context, r *request) error {
 	case err != nil:
 		r.fail(badReply("%v", err))
 	case header.Denied || header.Stat != rpcmsg.Success:
-		r.fail(rpcRefusal(header))
+		r.fail(rpcRefusal(r.reply.Msg))
 	default:
 		r.rest = r.reply.Msg[n:]
 	}
 	return r.err
 }
 
-// rpcRefusal returns the error for a call that the server's RPC layer turned
-// down (RFC 5531, section 9).
-func rpcRefusal(h rpcmsg.Reply) error {
-	switch {
-	case h.Denied && h.Stat == rpcmsg.AuthError:
-		return fmt.Errorf("%w: %w", fs.ErrPermission, oncrpc.AuthError(h.AuthStat))
-	case h.Denied || h.Stat == rpcmsg.ProgMismatch:
-		return oncrpc.VersionError{RPC: h.Denied, Low: h.Low, High: h.High}
-	case h.Stat == rpcmsg.ProgUnavail:
-		return oncrpc.ErrProgUnavail
-	case h.Stat == rpcmsg.ProcUnavail:
-		return fmt.Errorf("%w: %w", statusNotSupp, oncrpc.ErrProcUnavail)
-	case h.Stat == rpcmsg.GarbageArgs:
-		return oncrpc.ErrGarbageArgs
+// rpcRefusal returns the error for a reply in which the server's RPC layer turns
+// a call down (RFC 5531, section 9).
+func rpcRefusal(reply []byte) error {
+	err := oncrpc.ReplyError(reply)
+	if _, ok := errors.AsType[oncrpc.AuthError](err); ok {
+		return fmt.Errorf("%w: %w", fs.ErrPermission, err)
 	}
-	return oncrpc.ErrSystem
+	if errors.Is(err, oncrpc.ErrProcUnavail) {
+		return fmt.Errorf("%w: %w", statusNotSupp, err)
+	}
+	return err
 }
 
 // backOff waits before the request is sent again because of cause, and reports

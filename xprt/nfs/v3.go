@@ -2,15 +2,14 @@ package nfs
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 	"math"
-	"strconv"
 	"sync/atomic"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
@@ -42,8 +41,11 @@ const (
 	// createGuarded makes a CREATE, or an OPEN of version 4, fail if the name exists.
 	createGuarded = 1
 
-	// stragglerLimit is how long later changes wait for one that was abandoned.
-	stragglerLimit = 3 * time.Second
+	createExclusive, createExclusive41 = 2, 3
+
+	// longestDoubt ends the wait for a Conn that never calls Settled. The transport
+	// gives up on the reply sooner.
+	longestDoubt = 6 * time.Minute
 
 	fattr3Size  = 84
 	wccAttrSize = 24
@@ -52,6 +54,7 @@ const (
 // v3 is NFS version 3, with its MOUNT protocol.
 type v3 struct {
 	*caller
+	cred    rpcmsg.Auth
 	mounter *mounter
 
 	// noPlus is set once the server has said that it lacks READDIRPLUS.
@@ -60,7 +63,7 @@ type v3 struct {
 
 // begin starts a call. The first argument of each is a handle.
 func (c *v3) begin(procedure uint32, h handle) *request {
-	r := c.newRequest(3, procedure)
+	r := c.newRequest(3, procedure, c.cred)
 	r.putHandle(h)
 	return r
 }
@@ -81,51 +84,44 @@ func (c *v3) do(ctx context.Context, r *request) error {
 	return r.err
 }
 
-// doChange is do for a call that changes something.
-func (c *v3) doChange(ctx context.Context, r *request) error {
-	err := c.do(ctx, r)
-	if !errors.Is(err, xprt.ErrMayHaveRun) {
-		return err
+// doChange is do for a call that changes something. Version 3 has no way to ask
+// what became of a sending. So the change is in doubt until the reply to each has
+// come, and where none can, until Config.DoubtTime has passed.
+func (c *v3) doChange(ctx context.Context, r *request, touches ...scope) error {
+	r.changes(touches...)
+	if !c.inTurn(ctx, r) {
+		return r.err
 	}
-	ended := make(chan struct{})
-	go func(xid uint32) {
-		defer close(ended)
-		c.awaitReply(xid)
-	}(binary.BigEndian.Uint32(r.msg))
-	return abandonedError{err, ended}
+	r.call.Settled = r.sendings.settled
+	err := c.do(ctx, r)
+	switch {
+	case r.reply == nil && errors.Is(err, xprt.ErrMayHaveRun):
+		go c.awaitReply(r.sendings, r.repeated, c.doubts.add(r.touches))
+		r.sendings = newSendings() // The transport still has the old one.
+	case r.repeated:
+		time.AfterFunc(c.doubtTime, c.doubts.add(r.touches))
+		// The refusal may be only of the repeat: a second REMOVE finds no file.
+		r.err = mayHaveRun(err)
+	}
+	return r.err
 }
 
-// awaitReply waits until the server has answered an abandoned call. The RDMA client
-// refuses that call's XID until then, so a NULL call with it finds out. Version 3
-// cannot tell a slow call from one that was dropped, so the wait has a limit.
-func (c *v3) awaitReply(xid uint32) {
-	if _, rdma := c.conn.(*xprt.Client); !rdma {
-		// A free XID proves nothing here: the TCP client hangs up on a cancelled call.
-		select {
-		case <-time.After(stragglerLimit):
-		case <-c.life.Done():
-		}
-		return
-	}
-	r := c.newRequest(3, procNull)
-	defer r.free()
-	r.setWord(0, xid)
-	r.call.Msg, r.call.Deadline = r.msg, time.Now().Add(stragglerLimit)
-	for pause := time.Millisecond; time.Now().Before(r.call.Deadline); pause = min(2*pause, 100*time.Millisecond) {
-		var err error
-		if r.reply, err = c.conn.RoundTrip(c.life, &r.call); !errors.Is(err, xprt.ErrXIDInUse) {
+// awaitReply ends the doubt about a change that was abandoned.
+func (c *v3) awaitReply(s *sendings, repeated bool, end func()) {
+	select {
+	case err := <-s.outcome:
+		if err == nil && !repeated {
+			end()
 			return
 		}
-		select {
-		case <-time.After(pause):
-		case <-c.life.Done():
-			return
-		}
+	case <-time.After(longestDoubt):
+	case <-c.life.Done():
 	}
+	time.AfterFunc(c.doubtTime, end)
 }
 
 func (c *v3) null(ctx context.Context) error {
-	r := c.newRequest(3, procNull)
+	r := c.newRequest(3, procNull, c.cred)
 	defer r.free()
 	return c.roundTrip(ctx, r)
 }
@@ -173,7 +169,7 @@ func (c *v3) setattr(ctx context.Context, h handle, ch change) error {
 	defer r.free()
 	r.putSattr3(ch)
 	r.putBool(false) // no guard
-	return c.doChange(ctx, r)
+	return c.doChange(ctx, r, fileScope(h))
 }
 
 func (c *v3) access(ctx context.Context, h handle, want uint32) (uint32, error) {
@@ -272,13 +268,33 @@ func (c *v3) list(ctx context.Context, procedure uint32, dir handle, at *cursor)
 	return entries, nil
 }
 
-func (c *v3) create(ctx context.Context, dir handle, name string, perm fs.FileMode) (handle, error) {
+func (c *v3) create(ctx context.Context, dir handle, name string, perm fs.FileMode, exclusive bool) (handle, error) {
+	if exclusive {
+		h, err := c.createFile(ctx, dir, name, nil)
+		if err == nil {
+			// The server has kept the verifier in the file's times (RFC 1813, section 3.3.8).
+			return h, c.setattr(ctx, h, change{mode: &perm, touch: true})
+		}
+		if !errors.Is(err, statusNotSupp) {
+			return "", err
+		}
+	}
+	return c.createFile(ctx, dir, name, &perm)
+}
+
+// createFile sends a CREATE that is GUARDED, or if perm is nil, EXCLUSIVE.
+func (c *v3) createFile(ctx context.Context, dir handle, name string, perm *fs.FileMode) (handle, error) {
 	r := c.begin(procCreate, dir)
 	defer r.free()
 	r.putString(name)
-	r.putWords(createGuarded)
-	r.putSattr3(change{mode: &perm})
-	if err := c.doChange(ctx, r); err != nil {
+	if perm == nil {
+		r.putWords(createExclusive)
+		r.putUint64(createVerifier())
+	} else {
+		r.putWords(createGuarded)
+		r.putSattr3(change{mode: perm})
+	}
+	if err := c.doChange(ctx, r, entryScope(dir, name)); err != nil {
 		return "", err
 	}
 	if r.bool() {
@@ -294,7 +310,7 @@ func (c *v3) mkdir(ctx context.Context, dir handle, name string, perm fs.FileMod
 	defer r.free()
 	r.putString(name)
 	r.putSattr3(change{mode: &perm})
-	return c.doChange(ctx, r)
+	return c.doChange(ctx, r, entryScope(dir, name))
 }
 
 func (c *v3) symlink(ctx context.Context, dir handle, name, target string) error {
@@ -303,7 +319,7 @@ func (c *v3) symlink(ctx context.Context, dir handle, name, target string) error
 	r.putString(name)
 	r.putSattr3(change{})
 	r.putString(target)
-	return c.doChange(ctx, r)
+	return c.doChange(ctx, r, entryScope(dir, name))
 }
 
 func (c *v3) link(ctx context.Context, h, dir handle, name string) error {
@@ -311,7 +327,7 @@ func (c *v3) link(ctx context.Context, h, dir handle, name string) error {
 	defer r.free()
 	r.putHandle(dir)
 	r.putString(name)
-	return c.doChange(ctx, r)
+	return c.doChange(ctx, r, entryScope(dir, name))
 }
 
 func (c *v3) remove(ctx context.Context, dir handle, name string, isDir bool) error {
@@ -322,7 +338,7 @@ func (c *v3) remove(ctx context.Context, dir handle, name string, isDir bool) er
 	r := c.begin(procedure, dir)
 	defer r.free()
 	r.putString(name)
-	return c.doChange(ctx, r)
+	return c.doChange(ctx, r, entryScope(dir, name))
 }
 
 func (c *v3) rename(ctx context.Context, fromDir handle, from string, toDir handle, to string) error {
@@ -331,7 +347,7 @@ func (c *v3) rename(ctx context.Context, fromDir handle, from string, toDir hand
 	r.putString(from)
 	r.putHandle(toDir)
 	r.putString(to)
-	return c.doChange(ctx, r)
+	return c.doChange(ctx, r, entryScope(fromDir, from), entryScope(toDir, to))
 }
 
 func (c *v3) read(ctx context.Context, h handle, offset int64, buf []byte) (n int, eof bool, err error) {
@@ -357,7 +373,7 @@ func (c *v3) write(ctx context.Context, h handle, offset int64, data []byte, how
 	r.putUint64(uint64(offset))
 	r.putWords(uint32(len(data)), uint32(how))
 	r.putData(data)
-	if err := c.doChange(ctx, r); err != nil {
+	if err := c.doChange(ctx, r, byteScope(h, offset, len(data))); err != nil {
 		return written{}, err
 	}
 	r.skipWccData()
@@ -382,11 +398,10 @@ func (c *v3) commit(ctx context.Context, h handle) (uint64, error) {
 func (d *decoder) fattr3() *fileInfo {
 	i := &fileInfo{mode: d.fileType() | d.permissions()}
 	i.attr.Links = d.word()
-	i.attr.Owner = strconv.FormatUint(uint64(d.word()), 10)
-	i.attr.Group = strconv.FormatUint(uint64(d.word()), 10)
+	i.attr.UID, i.attr.GID = d.word(), d.word()
 	i.size, i.attr.Used = d.size(), d.uint64()
-	d.take(16) // the device's numbers, and the file system's
-	i.attr.FileID = d.uint64()
+	i.attr.Major, i.attr.Minor = d.word(), d.word()
+	i.attr.FSID, i.attr.FileID = d.uint64(), d.uint64()
 	i.attr.AccessTime, i.mtime, i.attr.ChangeTime = d.time3(), d.time3(), d.time3()
 	return i
 }
@@ -413,7 +428,7 @@ func (d *decoder) skipWccData() {
 }
 
 func (e *encoder) putSattr3(c change) {
-	const dontChange, setToClientTime = 0, 2
+	const dontChange, setToServerTime, setToClientTime = 0, 1, 2
 	if e.putBool(c.mode != nil) {
 		e.putPermissions(*c.mode)
 	}
@@ -422,9 +437,12 @@ func (e *encoder) putSattr3(c change) {
 		e.putUint64(uint64(*c.size))
 	}
 	for _, t := range []time.Time{c.atime, c.mtime} {
-		if t.IsZero() {
+		switch {
+		case c.touch:
+			e.putWords(setToServerTime)
+		case t.IsZero():
 			e.putWords(dontChange)
-		} else {
+		default:
 			e.putWords(setToClientTime, uint32(t.Unix()), uint32(t.Nanosecond()))
 		}
 	}

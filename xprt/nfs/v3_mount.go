@@ -66,8 +66,9 @@ type mounter struct {
 type mountPoint struct {
 	path      string
 	root      handle
-	below     string // the way from path to the directory that was asked for
-	anonymous bool   // the export takes AUTH_NONE, and not AUTH_SYS
+	below     string   // the way from path to the directory that was asked for
+	anonymous bool     // the export takes AUTH_NONE, and not AUTH_SYS
+	inner     []string // the exports below the directory that was asked for, by their paths from it
 }
 
 // A mountConn is a connection to the service.
@@ -118,6 +119,11 @@ func (m *mounter) mount(ctx context.Context, dir string) (mountPoint, error) {
 		return mountPoint{}, err
 	}
 	point.below = strings.TrimPrefix(dir[len(point.path):], "/")
+	for _, export := range exports {
+		if name, ok := strings.CutPrefix(export, strings.TrimSuffix(dir, "/")+"/"); ok && name != "" {
+			point.inner = append(point.inner, name)
+		}
+	}
 	m.mounted.Store(&point.path)
 	return point, nil
 }

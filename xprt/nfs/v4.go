@@ -131,7 +131,7 @@ func (c *v4) space(ctx context.Context, h handle) (Space, error) {
 func (c *v4) setattr(ctx context.Context, h handle, ch change) error {
 	r := c.begin(h, opSetattr)
 	defer r.free()
-	r.onlyOnce()
+	r.onlyOnce(fileScope(h))
 	r.putAnonymous()
 	r.putFattr4(ch)
 	return c.do(ctx, r, opSetattr)
@@ -210,18 +210,23 @@ func (c *v4) readdir(ctx context.Context, dir handle, at *cursor) (entries []dir
 
 // create makes a regular file, which only OPEN can (RFC 8881, section 18.16). The
 // same COMPOUND closes it, so that not even a cancelled call leaves it open.
-func (c *v4) create(ctx context.Context, dir handle, name string, perm fs.FileMode) (handle, error) {
+func (c *v4) create(ctx context.Context, dir handle, name string, perm fs.FileMode, exclusive bool) (handle, error) {
 	const (
 		shareWrite, wantNoDelegation, denyNone = 0x2, 0x400, 0
 		openCreate, claimName                  = 1, 0
 	)
 	r := c.begin(dir, opOpen)
 	defer r.free()
-	r.onlyOnce()
+	r.onlyOnce(entryScope(dir, name))
 	r.putWords(0, shareWrite|wantNoDelegation, denyNone)
 	r.putUint64(c.session.Load().clientID)
 	r.putString(strconv.FormatUint(c.owners.Add(1), 10))
-	r.putWords(openCreate, createGuarded)
+	if exclusive {
+		r.putWords(openCreate, createExclusive41)
+		r.putUint64(createVerifier())
+	} else {
+		r.putWords(openCreate, createGuarded)
+	}
 	r.putFattr4(change{mode: &perm})
 	r.putWords(claimName)
 	r.putString(name)
@@ -236,6 +241,9 @@ func (c *v4) create(ctx context.Context, dir handle, name string, perm fs.FileMo
 	r.noDelegation()
 	r.result(opGetFH)
 	h := r.handle()
+	if exclusive && r.err == nil {
+		return h, c.setattr(ctx, h, change{touch: true}) // The times have held the verifier.
+	}
 	return h, r.err
 }
 
@@ -256,7 +264,7 @@ func (d *decoder) noDelegation() {
 func (c *v4) mkdir(ctx context.Context, dir handle, name string, perm fs.FileMode) error {
 	r := c.begin(dir, opCreate)
 	defer r.free()
-	r.onlyOnce()
+	r.onlyOnce(entryScope(dir, name))
 	r.putWords(typeDirectory)
 	r.putString(name)
 	r.putFattr4(change{mode: &perm})
@@ -266,7 +274,7 @@ func (c *v4) mkdir(ctx context.Context, dir handle, name string, perm fs.FileMod
 func (c *v4) symlink(ctx context.Context, dir handle, name, target string) error {
 	r := c.begin(dir, opCreate)
 	defer r.free()
-	r.onlyOnce()
+	r.onlyOnce(entryScope(dir, name))
 	r.putWords(typeSymlink)
 	r.putString(target)
 	r.putString(name)
@@ -277,7 +285,7 @@ func (c *v4) symlink(ctx context.Context, dir handle, name, target string) error
 func (c *v4) remove(ctx context.Context, dir handle, name string, _ bool) error {
 	r := c.begin(dir, opRemove)
 	defer r.free()
-	r.onlyOnce()
+	r.onlyOnce(entryScope(dir, name))
 	r.putString(name)
 	return c.do(ctx, r, opRemove)
 }
@@ -297,7 +305,10 @@ func (c *v4) withTwoFiles(ctx context.Context, op uint32, saved, current handle,
 	r.putOp(opPutFH)
 	r.putHandle(current)
 	r.putOp(op)
-	r.onlyOnce()
+	r.onlyOnce(entryScope(current, names[len(names)-1]))
+	if op == opRename {
+		r.touches[1] = entryScope(saved, names[0])
+	}
 	for _, name := range names {
 		r.putString(name)
 	}
@@ -326,6 +337,7 @@ func (c *v4) read(ctx context.Context, h handle, offset int64, buf []byte) (n in
 func (c *v4) write(ctx context.Context, h handle, offset int64, data []byte, how stability) (written, error) {
 	r := c.begin(h, opWrite)
 	defer r.free()
+	r.changes(byteScope(h, offset, len(data)))
 	r.putAnonymous()
 	r.putUint64(uint64(offset))
 	r.putWords(uint32(how))

@@ -3,6 +3,7 @@ package nfs
 import (
 	"io/fs"
 	"math/bits"
+	"strconv"
 	"time"
 )
 
@@ -10,6 +11,8 @@ import (
 const (
 	attrType          = 1
 	attrSize          = 4
+	attrFSID          = 8
+	attrRawDev        = 41
 	attrLeaseTime     = 10
 	attrReadError     = 11
 	attrFileID        = 20
@@ -31,7 +34,7 @@ const (
 	attrModifyTime    = 53
 	attrSetModifyTime = 54
 
-	fileAttrs uint64 = 1<<attrType | 1<<attrSize | 1<<attrFileID | 1<<attrMode | 1<<attrLinks | 1<<attrOwner | 1<<attrGroup |
+	fileAttrs uint64 = 1<<attrType | 1<<attrFSID | 1<<attrRawDev | 1<<attrSize | 1<<attrFileID | 1<<attrMode | 1<<attrLinks | 1<<attrOwner | 1<<attrGroup |
 		1<<attrSpaceUsed | 1<<attrAccessTime | 1<<attrChangeTime | 1<<attrModifyTime
 	spaceAttrs uint64 = 1<<attrFilesFree | 1<<attrFilesTotal | 1<<attrSpaceAvail | 1<<attrSpaceFree | 1<<attrSpaceTotal
 )
@@ -64,6 +67,7 @@ func (d *decoder) bitmap() (mask uint64) {
 
 func (d *decoder) fattr4() *attrs4 {
 	a := &attrs4{mask: d.bitmap()}
+	a.attr.UID, a.attr.GID = nobody, nobody
 	values := decoder{rest: d.opaque(len(d.rest))}
 	for left := a.mask; left != 0; left &= left - 1 {
 		a.decode(bits.TrailingZeros64(left), &values)
@@ -83,6 +87,8 @@ func (a *attrs4) decode(number int, d *decoder) {
 		a.mode |= d.fileType()
 	case attrSize:
 		a.size = d.size()
+	case attrFSID:
+		a.attr.FSID = d.uint64() ^ bits.RotateLeft64(d.uint64(), 32)
 	case attrLeaseTime:
 		a.lease = time.Duration(d.word()) * time.Second
 	case attrReadError:
@@ -102,9 +108,11 @@ func (a *attrs4) decode(number int, d *decoder) {
 	case attrLinks:
 		a.attr.Links = d.word()
 	case attrOwner:
-		a.attr.Owner = d.string(maxOpaque)
+		a.attr.UID, a.attr.Owner = d.principal()
 	case attrGroup:
-		a.attr.Group = d.string(maxOpaque)
+		a.attr.GID, a.attr.Group = d.principal()
+	case attrRawDev:
+		a.attr.Major, a.attr.Minor = d.word(), d.word()
 	case attrSpaceAvail:
 		a.space.Available = d.uint64()
 	case attrSpaceFree:
@@ -124,6 +132,15 @@ func (a *attrs4) decode(number int, d *decoder) {
 	}
 }
 
+// principal decodes an owner or a group: its number, or else nobody's and its name.
+func (d *decoder) principal() (id uint32, name string) {
+	text := d.opaque(maxOpaque)
+	if n, err := strconv.ParseUint(string(text), 10, 32); err == nil {
+		return uint32(n), ""
+	}
+	return nobody, string(text)
+}
+
 func (d *decoder) time4() time.Time { return time.Unix(int64(d.uint64()), int64(d.word())) }
 
 func (e *encoder) putFattr4(c change) {
@@ -138,8 +155,11 @@ func (e *encoder) putFattr4(c change) {
 		values.putPermissions(*c.mode)
 	}
 	putTime := func(number int, t time.Time) {
-		const setToClientTime = 1
-		if !t.IsZero() {
+		const setToServerTime, setToClientTime = 0, 1
+		if c.touch {
+			mask |= 1 << number
+			values.putWords(setToServerTime)
+		} else if !t.IsZero() {
 			mask |= 1 << number
 			values.putWords(setToClientTime)
 			values.putUint64(uint64(t.Unix()))

@@ -28,6 +28,9 @@ type compound struct {
 	// twice, or 0.
 	once uint32
 
+	// mayHaveRun says that the change was sent in a session that has been lost since.
+	mayHaveRun bool
+
 	// status and results are the reply's status and its number of results. The
 	// server stops at the first operation that fails.
 	status  Status
@@ -37,7 +40,7 @@ type compound struct {
 // newCompound starts a COMPOUND (RFC 8881, section 16.2).
 func (c *v4) newCompound() *request {
 	const minorVersion = 1
-	r := c.newRequest(4, procCompound)
+	r := c.newRequest(4, procCompound, c.cred)
 	r.putString("") // the tag
 	r.putWords(minorVersion)
 	r.countAt = len(r.msg)
@@ -63,17 +66,28 @@ func (r *request) putOp(op uint32) {
 
 // onlyOnce marks the latest operation as one that must not run twice. The server
 // then keeps the reply, to answer the repeat that follows a lost connection.
-func (r *request) onlyOnce() { r.once = r.ops }
+func (r *request) onlyOnce(touches ...scope) {
+	r.once = r.ops
+	r.changes(touches...)
+}
 
 // result moves past the code and the status of the next result, which must be
 // op's. It fails the decoder if op failed.
 func (r *request) result(op uint32) {
 	switch got, status := r.word(), Status(r.word()); {
 	case status != 0:
-		r.fail(refusal{status, prefix4})
+		r.fail(r.refusal(status))
 	case r.err == nil && got != op:
 		r.fail(badReply("it has the result of operation %d in place of %d", got, op))
 	}
+}
+
+// refusal returns the error for an operation's status.
+func (r *request) refusal(status Status) error {
+	if r.mayHaveRun {
+		return mayHaveRun(refusal{status, prefix4})
+	}
+	return refusal{status, prefix4}
 }
 
 // exchange sends a COMPOUND once, and leaves the decoder at its first result, or failed.
@@ -95,15 +109,21 @@ func (c *v4) exchange(ctx context.Context, r *request) error {
 // SEQUENCE's result, or failed. It sends it again, in a new session if need be,
 // for as long as the server's answer shows that that is right.
 func (c *v4) send(ctx context.Context, r *request) {
+	if !c.inTurn(ctx, r) {
+		return
+	}
 	for {
 		s, slot, err := c.acquire(ctx, r.call.Deadline)
 		if err != nil {
 			r.decoder = decoder{err: err}
-			return
+			break
 		}
 		if !c.sendOnSlot(ctx, r, s, slot) || !c.backOff(ctx, r, refusal{r.status, prefix4}) {
-			return
+			break
 		}
+	}
+	if r.mayHaveRun {
+		r.err = mayHaveRun(r.err)
 	}
 }
 
@@ -186,6 +206,7 @@ func (c *v4) sendOnSlot(ctx context.Context, r *request, s *session, slot *slot)
 		s.free <- slot
 	case endsSession(status):
 		s.lose()
+		r.mayHaveRun = r.repeated
 		return true
 	default:
 		c.abandon(r, s, slot)
@@ -217,10 +238,12 @@ func endsSession(status Status) bool {
 
 // abandon gives up on a failed call, and settles its slot in the background.
 func (c *v4) abandon(r *request, s *session, slot *slot) {
-	ended := make(chan struct{})
-	r.err = abandonedError{r.err, ended}
+	end := func() {}
+	if r.touches[0] != (scope{}) {
+		end = c.doubts.add(r.touches)
+	}
 	c.spawn(func() {
-		defer close(ended)
+		defer end()
 		c.settle(s, slot)
 	})
 }
@@ -235,6 +258,7 @@ func (c *v4) settle(s *session, slot *slot) {
 	defer r.free()
 	r.call.MaxReply += cachedReply // The answer may be the other call's reply.
 	for s.lost.Err() == nil {
+		r.call.Deadline = time.Time{} // The change is in doubt for as long as this takes.
 		err := c.sequence(s.lost, r, s, slot)
 		status := statusOf(err)
 		if err == nil || status == statusRetryUncachedRep || status == statusSeqFalseRetry {

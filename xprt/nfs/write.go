@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"io/fs"
 	"math"
 	"os"
 	"sync"
 	"syscall"
+
+	"golang.org/x/sync/semaphore"
 )
 
 // maxRewrites bounds how often the same data is written to a server that keeps losing it.
@@ -127,7 +130,7 @@ func (f *File) Write(data []byte) (int, error) {
 	if err := f.takeTurn(); err != nil {
 		return 0, pathError("write", f.name, err)
 	}
-	defer f.turn.Release(1)
+	defer f.endTurn()
 	if err := f.beginWrite(); err != nil {
 		return 0, pathError("write", f.name, err)
 	}
@@ -137,22 +140,41 @@ func (f *File) Write(data []byte) (int, error) {
 	return n, pathError("write", f.name, err)
 }
 
-// takeTurn finds the offset of the next write, which must end with f.turn.Release(1).
+// takeTurn finds the offset of the next write, which must end with endTurn.
 func (f *File) takeTurn() error {
 	if err := f.turn.Acquire(f.ctx, 1); err != nil {
 		return err
 	}
+	if f.flag&os.O_APPEND != 0 {
+		if err := f.fsys.appending(f.handle).Acquire(f.ctx, 1); err != nil {
+			f.turn.Release(1)
+			return err
+		}
+	}
 	err := f.checkWritable()
 	if err == nil && f.flag&os.O_APPEND != 0 {
 		// A cancelled change that is still running may yet move the end.
-		if err = f.fsys.proto.await(f.ctx, fileScope(f.handle)); err == nil {
+		if err = f.fsys.caller.await(f.ctx, new(fileScope(f.handle))); err == nil {
 			err = f.seek(0, io.SeekEnd)
 		}
 	}
 	if err != nil {
-		f.turn.Release(1)
+		f.endTurn()
 	}
 	return err
+}
+
+func (f *File) endTurn() {
+	if f.flag&os.O_APPEND != 0 {
+		f.fsys.appending(f.handle).Release(1)
+	}
+	f.turn.Release(1)
+}
+
+// appending returns the lock by which the mount's appends to a file take turns.
+func (fsys *FS) appending(h handle) *semaphore.Weighted {
+	lock, _ := fsys.appends.LoadOrStore(crc32.ChecksumIEEE([]byte(h))%1024, semaphore.NewWeighted(1))
+	return lock.(*semaphore.Weighted)
 }
 
 func (f *File) writeAt(data []byte, offset int64) (int, error) {

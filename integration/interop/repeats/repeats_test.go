@@ -139,7 +139,7 @@ func TestNative(t *testing.T) {
 // The client's TCP connection stays up, and the bridge loses its own to knfsd.
 func TestBridgeToRDMA(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
-		bridge := startBridge(t, "--provider", g.Provider, "--listen", "tcp://"+g.Host, "--to", "rdma://"+g.Addr, "--keepalive", "2s")
+		bridge := startBridge(t, "--provider", g.Provider, "--allow", g.Host, "--listen", "tcp://"+g.Host, "--to", "rdma://"+g.Addr, "--keepalive", "2s")
 		removeAcrossACut(t, g, "nfs://"+g.Host, &nfs.Config{TCP: true, MountPort: 2049}, func() {
 			restore := g.Drop(t, 100)
 			bridge.WaitFor(t, "connection lost")
@@ -151,7 +151,7 @@ func TestBridgeToRDMA(t *testing.T) {
 // The client loses its RDMA connection, and the bridge passes its repeat on by TCP.
 func TestBridgeToTCP(t *testing.T) {
 	g := lab.SIW(t)
-	startBridge(t, "--provider", "iwarp", "--listen", "rdma://"+g.Host, "--listen", "tcp://"+g.Host, "--to", "tcp://"+g.Addr)
+	startBridge(t, "--provider", "iwarp", "--allow", g.Host, "--listen", "rdma://"+g.Host, "--listen", "tcp://"+g.Host, "--to", "tcp://"+g.Addr)
 	c := &cutter{Provider: iwarp.New(nil)}
 	removeAcrossACut(t, g, "nfs://"+g.Host, &nfs.Config{Provider: c, MountPort: 2049}, c.cut)
 }

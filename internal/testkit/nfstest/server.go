@@ -18,7 +18,6 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
-	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
@@ -58,6 +57,16 @@ type Faults struct {
 	// from 1. It returns a status to fail the operation with, or 0. It may block,
 	// and may use the Server. Version 4.1's OPEN is called "CREATE".
 	Before func(op string, n int) Status
+
+	// After is like Before, but runs once the operation has, ahead of its reply.
+	After func(op string, n int)
+
+	// NoCache leaves version 3 without a reply cache. Otherwise that of TCP knows
+	// a repeat only from the same port.
+	NoCache bool
+
+	// Exports, if set, is what MOUNT lists.
+	Exports []string
 
 	// MaxIO cuts each READ and WRITE short. A negative value cuts them to nothing.
 	MaxIO int
@@ -107,6 +116,7 @@ type Server struct {
 
 	faults Faults
 	rdma   *xprt.Server
+	tcp    *cuttableListener
 
 	mu       sync.Mutex
 	tree     tree
@@ -135,13 +145,15 @@ func Start(t testing.TB, p verbs.Provider, host netip.Addr, faults Faults) *Serv
 	}
 	s.Addr, s.MountPort = rdma.Info().LocalAddr, tcp.Addr().(*net.TCPAddr).AddrPort().Port()
 
-	s.rdma = &xprt.Server{Handler: drc.New(s, &drc.Config{Filter: func(req *xprt.Request) bool {
-		return rpcmsg.MethodOf(req.Msg).Version == 3 && nfsbind.NonIdempotent(req) // Version 4.1 has its slots.
-	}})}
-	tcpServer := &stream.Server{Handler: s}
+	s.tcp = &cuttableListener{Listener: tcp}
+	s.rdma = &xprt.Server{Handler: drc.New(s, &drc.Config{Filter: changes3})}
+	tcpServer := &stream.Server{Handler: &portCache{handler: s}}
+	if faults.NoCache {
+		s.rdma.Handler, tcpServer.Handler = s, s
+	}
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = s.rdma.Serve(rdma) }) // until Close
-	wg.Go(func() { _ = tcpServer.Serve(tcp) })
+	wg.Go(func() { _ = tcpServer.Serve(s.tcp) })
 	t.Cleanup(func() {
 		s.rdma.Close()
 		tcpServer.Close()
@@ -153,6 +165,11 @@ func Start(t testing.TB, p verbs.Provider, host netip.Addr, faults Faults) *Serv
 // URL names a directory of the server, over RDMA. An empty version is left to be negotiated.
 func (s *Server) URL(dir, version string) string {
 	return fmt.Sprintf("nfs://%v%s?mountport=%d&vers=%s", s.Addr, dir, s.MountPort, version)
+}
+
+// TCPURL is URL over TCP.
+func (s *Server) TCPURL(dir, version string) string {
+	return fmt.Sprintf("nfs://%v%s?proto=tcp&mountport=%d&vers=%s", s.tcp.Addr(), dir, s.MountPort, version)
 }
 
 // SetFile stores a file at a path below the export, and makes its directories.
@@ -200,8 +217,9 @@ func (s *Server) Restart() {
 	clear(s.sessions)
 }
 
-// Cut ends the RDMA connections.
+// Cut ends the connections.
 func (s *Server) Cut() {
+	s.tcp.cut()
 	for _, c := range s.rdma.Conns() {
 		c.Close()
 	}
@@ -239,6 +257,16 @@ func (s *Server) before(op string) Status {
 	s.mu.Unlock()
 	defer s.mu.Lock()
 	return s.faults.Before(op, n)
+}
+
+// after runs the test's other hook, as before does.
+func (s *Server) after(op string) {
+	if s.faults.After != nil {
+		n := s.calls[op]
+		s.mu.Unlock()
+		defer s.mu.Lock()
+		s.faults.After(op, n)
+	}
 }
 
 // ServeRPC answers a call of NFS or of MOUNT.
@@ -309,12 +337,14 @@ func (s *Server) serveMount(c *call, procedure uint32) {
 	case umnt:
 		s.mounts--
 	case export:
-		for _, dir := range []string{Export, "/private\x1b[2J"} {
-			if s.faults.Mount == nil {
-				c.put(1)
-				c.putString(dir)
-				c.put(0)
-			}
+		exports := s.faults.Exports
+		if exports == nil && s.faults.Mount == nil {
+			exports = []string{Export, "/private\x1b[2J"}
+		}
+		for _, dir := range exports {
+			c.put(1)
+			c.putString(dir)
+			c.put(0)
 		}
 		c.put(0)
 	}

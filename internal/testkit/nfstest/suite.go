@@ -297,7 +297,7 @@ func (s *suite) symlinks() {
 func (s *suite) hardLinks() {
 	s.write("a", "one file")
 	s.must(s.fsys.Link(s.Context(), "a", "b"))
-	if a, b := s.stat("a").Sys().(*nfs.Attr), s.stat("b").Sys().(*nfs.Attr); a.Links != 2 || a.FileID != b.FileID || a.Owner == "" {
+	if a, b := nfs.AttrOf(s.stat("a")), nfs.AttrOf(s.stat("b")); a.Links != 2 || a.FileID != b.FileID || a.Owner == "" {
 		s.Errorf("a is %+v, and b %+v", a, b)
 	}
 	s.must(s.fsys.Remove(s.Context(), "a"))

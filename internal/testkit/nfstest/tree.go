@@ -14,8 +14,12 @@ const (
 
 	capacity = 1 << 30 // the size that the file system claims
 
-	fileSync = 2
+	fileSync  = 2
+	exclusive = 2 // as is the next kind of create
 )
+
+// UID and GID own each new file.
+const UID, GID = 1000, 100
 
 // A tree is the server's files. The Server's lock guards it.
 type tree struct {
@@ -40,6 +44,7 @@ type settable struct {
 	mode         *uint32
 	size         *uint64
 	atime, mtime *time.Time
+	verifier     uint64 // of an exclusive create, or 0
 }
 
 func (t *tree) init(faults *Faults) {
@@ -126,8 +131,13 @@ func (n *node) lookup(name string) (*node, Status) {
 }
 
 func (t *tree) make(dir *node, name string, kind uint32, attrs settable) (*node, Status) {
+	// As on Linux, a verifier is kept in the file's time.
+	stamp := time.Unix(int64(attrs.verifier>>32), 0)
+	if n := dir.entries[name]; n != nil && attrs.verifier != 0 && n.atime.Equal(stamp) {
+		return n, 0
+	}
 	n := t.newNode(kind)
-	n.links = 0
+	n.links, n.atime = 0, stamp
 	t.set(n, attrs)
 	return n, t.link(n, dir, name)
 }

@@ -16,6 +16,7 @@ func (s *Server) serve3(c *call, procedure uint32) Status {
 		var n *node
 		if n, status = s.tree.find(c.string()); status == 0 {
 			status = s.tree.run3(c, op, n)
+			s.after(op)
 		}
 	}
 	if setStatus(uint32(status)); status != 0 {
@@ -113,10 +114,13 @@ func (t *tree) run3(c *call, op string, n *node) Status {
 
 func (t *tree) make3(c *call, op string, dir *node) Status {
 	name := c.string()
-	if op == "CREATE" {
-		c.word() // Every CREATE is taken as guarded.
+	var attrs settable
+	if op == "CREATE" && c.word() == exclusive { // Any other is taken as guarded.
+		attrs.verifier = c.uint64()
+	} else {
+		attrs = c.sattr3()
 	}
-	n, status := t.make(dir, name, map[string]uint32{"CREATE": typeRegular, "MKDIR": typeDirectory, "SYMLINK": typeSymlink}[op], c.sattr3())
+	n, status := t.make(dir, name, map[string]uint32{"CREATE": typeRegular, "MKDIR": typeDirectory, "SYMLINK": typeSymlink}[op], attrs)
 	if status != 0 {
 		return status
 	}
@@ -141,7 +145,7 @@ func (n *node) access(want uint32) uint32 {
 }
 
 func (t *tree) putAttr3(c *call, n *node) {
-	c.put(n.kind, n.mode, n.links, 1000, 100)
+	c.put(n.kind, n.mode, n.links, UID, GID)
 	c.put64(uint64(len(n.data)), uint64(len(n.data)), 0, 1, uint64(n.id))
 	for _, at := range []time.Time{n.atime, t.mtime(n), n.mtime} {
 		c.put(uint32(at.Unix()), uint32(at.Nanosecond()))
@@ -169,7 +173,10 @@ func (c *call) sattr3() (attrs settable) {
 		attrs.size = new(c.uint64())
 	}
 	for _, at := range []**time.Time{&attrs.atime, &attrs.mtime} {
-		if c.word() != 0 {
+		switch c.word() {
+		case 1:
+			*at = new(time.Now())
+		case 2:
 			*at = new(time.Unix(int64(c.word()), int64(c.word())))
 		}
 	}

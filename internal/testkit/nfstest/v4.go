@@ -75,6 +75,7 @@ func (s *Server) serve4(call *call) {
 		setOpStatus := c.reserve()
 		if status = s.before(operations[code]); status == 0 {
 			status = s.run4(c, operations[code])
+			s.after(operations[code])
 		}
 		if c.replay != nil {
 			c.resp.Msg = append(c.resp.Msg[:start], c.replay...)
@@ -247,8 +248,13 @@ func (t *tree) open(c *compound) (status Status) {
 	}
 	c.take(20)
 	c.string() // the owner
-	c.take(8)  // Every OPEN is taken as a guarded create.
+	c.take(4)  // Every OPEN is taken as a create.
+	var verifier uint64
+	if c.word() >= exclusive {
+		verifier = c.uint64()
+	}
 	attrs, _, name := c.fattr4(), c.word(), c.string()
+	attrs.verifier = verifier
 	if c.current, status = t.make(c.current, name, typeRegular, attrs); status == 0 {
 		c.put(1, 2, 3, 4, 0, 0, 0, 0, 0, 0, 0, 3, 0) // a state ID, no change or flags or attributes, and a delegation not wanted
 	}
@@ -271,8 +277,11 @@ func (c *call) fattr4() (attrs settable) {
 		case 33:
 			attrs.mode = new(c.word())
 		default:
-			c.word()
-			*map[int]**time.Time{48: &attrs.atime, 54: &attrs.mtime}[number] = new(time.Unix(int64(c.uint64()), int64(c.word())))
+			at := time.Now()
+			if c.word() != 0 {
+				at = time.Unix(int64(c.uint64()), int64(c.word()))
+			}
+			*map[int]**time.Time{48: &attrs.atime, 54: &attrs.mtime}[number] = &at
 		}
 	}
 	return attrs
@@ -282,13 +291,15 @@ func (c *call) fattr4() (attrs settable) {
 func (t *tree) putAttr4(c *call, n *node, mask uint64) {
 	words := map[int]uint32{1: n.kind, 10: uint32(Lease.Seconds()), 11: 0, 33: n.mode, 35: n.links}
 	size := uint64(len(n.data))
-	longs := map[int]uint64{4: size, 20: uint64(n.id), 22: 500, 23: 1000, 30: BlockSize, 31: BlockSize, 42: capacity / 4, 43: capacity / 2, 44: capacity, 45: size}
+	longs := map[int]uint64{4: size, 20: uint64(n.id), 41: 0, 22: 500, 23: 1000, 30: BlockSize, 31: BlockSize, 42: capacity / 4, 43: capacity / 2, 44: capacity, 45: size}
 	times := map[int]time.Time{47: n.atime, 52: n.mtime, 53: t.mtime(n)}
 	c.put(2, uint32(mask), uint32(mask>>32))
 	setLength, start := c.reserve(), len(c.resp.Msg)
 	for ; mask != 0; mask &= mask - 1 {
 		number := bits.TrailingZeros64(mask)
-		if w, ok := words[number]; ok {
+		if number == 8 {
+			c.put64(1, 0)
+		} else if w, ok := words[number]; ok {
 			c.put(w)
 		} else if v, ok := longs[number]; ok {
 			c.put64(v)

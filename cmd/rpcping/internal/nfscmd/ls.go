@@ -72,7 +72,7 @@ func (r *nfsRun) list(ctx context.Context, fsys *nfs.FS, name string) error {
 func (r *nfsRun) noteEntry(ctx context.Context, fsys *nfs.FS, e fs.DirEntry) error {
 	entry := listedEntry{Name: terminal.Safe(e.Name())}
 	if info, err := e.Info(); err == nil && r.long {
-		attr := info.Sys().(*nfs.Attr)
+		attr := nfs.AttrOf(info)
 		entry.Mode, entry.Links, entry.Owner, entry.Group = unixMode(info.Mode()), attr.Links, terminal.Safe(attr.Owner), terminal.Safe(attr.Group)
 		entry.Size, entry.Mtime = new(info.Size()), info.ModTime().Format(time.RFC3339)
 	}

@@ -31,6 +31,9 @@ func TestConformance(t *testing.T) {
 		{"Portable", portable(nil), portable(nil)},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
+			if testing.Short() && tc.name != "Default" {
+				t.Skip("it is slow")
+			}
 			var cfg verbstest.Config
 			if tc.client.cfg.Revision == 1 {
 				cfg.Skip = map[string]string{"Setup/PrivateData": "MPA revision 1 carries no Read depths"}

@@ -39,8 +39,6 @@ type qp struct {
 	// violation is what the queue pair failed with, if the peer is to hear of it.
 	violation *violation
 
-	watch pathWatch
-
 	tx sender
 	rx receiver
 }
@@ -91,7 +89,6 @@ func (q *qp) Abort(error) {
 	if q.opening != nil {
 		q.opening.Stop()
 	}
-	q.watch.stop()
 	q.readStats()
 	clear(q.tx.pending)
 	if !q.attended {

@@ -30,7 +30,7 @@ func (q *qp) readInto(in *staging, alive bool) {
 		q.BeginBatch()
 		q.rx.completed = false
 		if err != nil {
-			q.Fail(q.blamePath(q.lost(err)))
+			q.Fail(q.lost(err))
 		} else {
 			parsed = q.parse(in.bytes())
 		}

@@ -84,7 +84,6 @@ func (q *qp) Transmit() soft.Progress {
 		return soft.Idle
 	}
 
-	q.watchPath(b.size)
 	t.busy = true
 	q.Pin()
 	n, err := q.tryWrite(b)

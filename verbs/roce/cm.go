@@ -44,14 +44,10 @@ type connection struct {
 	localID, remoteID uint32
 	request           *request      // on the passive side
 	opened            chan struct{} // closed on reaching established
-	peerGone          bool          // no answer to a DREQ is to be expected
 	peerKnows         bool          // the peer ended the connection itself
 
-	narrow bool // we ended it because the path drops large packets
-
-	hello     *wire.Message // our REQ or REP
-	roundTrip time.Duration // from its last repeat to the answer, which may include the peer's own work
-	sent      time.Duration // when out was last sent
+	hello *wire.Message // our REQ or REP
+	sent  time.Duration // when out was last sent
 
 	out      *wire.Message // what is being repeated
 	interval time.Duration
@@ -214,19 +210,12 @@ func (q *qp) agree(ours, theirs *wire.Message) {
 	q.initRoute()
 	q.Attr.Peer = statedIn(theirs)
 
-	r := &q.req
-	r.oldest, r.next, r.fresh, r.executed = theirs.PSN, theirs.PSN, theirs.PSN, theirs.PSN
-	r.lent = noRequest
-	r.readDepth, r.rnrRetry = int(min(ours.InitiatorDepth, theirs.ResponderResources)), int(theirs.RNRRetry)
-	r.readDepth = q.deepened(r.readDepth)
-	q.initWindow()
-
-	s := &q.resp
-	s.expected, s.acked, s.canACK = ours.PSN, ours.PSN-1, true
+	q.req.start(theirs.PSN, q.deepened(int(min(ours.InitiatorDepth, theirs.ResponderResources))), int(theirs.RNRRetry))
+	depth := 0
 	if n := ours.ResponderResources; n > 0 {
-		s.depth = q.deepened(1 << bits.Len8(n-1)) // rxe rounds its depth up like this
+		depth = q.deepened(1 << bits.Len8(n-1)) // rxe rounds its depth up like this
 	}
-	s.rate.rate, s.rate.target = float64(max(min(r.socketRoom, firstResponseRate), 1)), maxResponseRate
+	q.resp.start(ours.PSN, depth, q.req.socketRoom)
 }
 
 // cardReadDepth is as many Reads as common cards serve at once.
@@ -253,10 +242,11 @@ func statedIn(m *wire.Message) verbs.ConnParam {
 }
 
 func (q *qp) establish() {
-	q.cm.state, q.cm.out, q.cm.roundTrip = established, nil, q.nic.now()-q.cm.sent
-	q.req.control.least = max(q.nic.now()-q.cm.began, 1) // the handshake took a round trip at least
-	if q.ownKind {                                       // it bears needless probes well, so the first timeout can be short
-		q.req.rtt.mean, q.req.rtt.deviation = max(q.cm.roundTrip, 1), max(q.cm.roundTrip/2, minTimeout)
+	now := q.nic.now()
+	q.cm.state, q.cm.out, q.handshake = established, nil, now-q.cm.sent
+	q.req.control.Opened(now - q.cm.began)
+	if q.ownKind { // it bears needless probes well, so the first timeout can be short
+		q.rtt.Assume(q.handshake)
 	}
 	q.alarm.stop()
 	q.SetReady(q.req.readDepth)
@@ -364,26 +354,19 @@ func (q *qp) bePatient(mra *wire.Message) {
 
 // handleDREQ ends the connection. The DREQ of a peer that runs this package
 // repeats its last ACK or NAK, as a syndrome and a PSN, in case that was lost.
-// The byte after those is dreqNarrow if the path's MTU is why it hangs up.
 func (q *qp) handleDREQ(m *wire.Message) {
 	if q.cm.state == replied {
 		q.establish() // the peer got that far
 	}
 	if word := binary.BigEndian.Uint32(m.Data); q.ownKind && word != 0 && q.cm.state == established {
 		q.cm.peerKnows = true
-		q.handleResponse(&arrival{
+		q.req.handle(&arrival{
 			Packet: wire.Packet{Op: wire.Acknowledge, Syndrome: wire.Syndrome(word >> 24), PSN: word & wire.Mask24},
 			at:     q.nic.now(),
 		})
 	}
-	if q.ownKind && m.Data[4] == dreqNarrow {
-		q.endedByPeer(errNarrow)
-		return
-	}
 	q.endedByPeer(verbs.ErrDisconnected)
 }
-
-const dreqNarrow = 1
 
 func (q *qp) undeliverable(err error) {
 	q.Mu.Lock()
@@ -433,7 +416,7 @@ func (q *qp) hangUp() {
 		fallthrough // the peer may have taken the REP, and Linux then ignores a REJ
 	case c.state == established:
 		q.sendDREQ()
-		if !c.peerGone {
+		if !q.req.peerGone {
 			return
 		}
 	}
@@ -443,13 +426,10 @@ func (q *qp) hangUp() {
 func (q *qp) sendDREQ() {
 	c := &q.cm
 	m := &wire.Message{Kind: wire.DREQ, Transaction: q.newTransaction(), LocalID: c.localID, RemoteID: c.remoteID, QPN: q.peerQPN}
-	var data [5]byte // see handleDREQ
-	if p, ok := q.lastWord(); ok {
+	var data [4]byte // see handleDREQ
+	if p, ok := q.resp.lastWord(); ok {
 		q.sendOne(&p)
 		binary.BigEndian.PutUint32(data[:], uint32(p.Syndrome)<<24|p.PSN&wire.Mask24)
-	}
-	if c.narrow {
-		data[4] = dreqNarrow
 	}
 	if q.ownKind {
 		m.Data = data[:]
@@ -474,4 +454,37 @@ func (q *qp) endCM() {
 		q.nic.addLingering(-1)
 	}
 	c.state, c.out = ended, nil
+}
+
+// askIfRestarted repeats a message of the handshake to a peer that has gone silent.
+//
+// A restarted peer cannot answer the packets of a connection that it does not
+// know, since they do not name their sender. But it answers a repeated
+// handshake, with our communication ID, which no stray packet has. This
+// package rejects an unknown REP. Linux ignores one, but takes a REQ for new.
+func (q *qp) askIfRestarted() {
+	m := q.cm.hello
+	if q.ownKind {
+		m = &wire.Message{Kind: wire.REP, Transaction: m.Transaction, LocalID: q.cm.localID, RemoteID: q.cm.remoteID}
+	}
+	q.nic.sendCM(q.peer, q.trafficClass, m)
+}
+
+// hasRestarted reports whether m answers the REQ that askIfRestarted repeated as if it
+// were new. A peer that still has the connection does not answer at all.
+func (q *qp) hasRestarted(m *wire.Message) bool {
+	c := &q.cm
+	return c.state == established && q.req.inquired && !q.ownKind && c.request == nil &&
+		m.Transaction == c.hello.Transaction && m.LocalID != c.remoteID &&
+		(m.Kind == wire.REP || (m.Kind == wire.REJ && m.Reason == wire.NoListener))
+}
+
+var errRestarted = fmt.Errorf("%w: it no longer knows the connection, and may have restarted", verbs.ErrDisconnected)
+
+func (q *qp) initRoute() {
+	passive := q.cm.request != nil
+	q.route = route{own: wire.Port, spread: !passive, following: passive}
+	if !q.peer.IsLoopback() {
+		q.route.own = q.nic.socket.SourcePort(q.qpn)
+	}
 }

@@ -119,6 +119,7 @@ func (c crowd) run(t *testing.T, op verbs.Opcode) (o outcome) {
 }
 
 func TestBottleneck(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	const ms = time.Millisecond
 	slow := simnet.Bottleneck{Rate: 100 * mbit, Queue: 64 << 10}
@@ -160,6 +161,7 @@ func TestBottleneck(t *testing.T) {
 // reach the queue in a burst. A connection whose packets are released by ACKs
 // misses those bursts and their losses, and could take much of the link for good.
 func TestBottleneckWithCoarseTimers(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	const ms = time.Millisecond
 	for name, c := range map[string]crowd{

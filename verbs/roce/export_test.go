@@ -29,3 +29,10 @@ func CoarsenPacer(v verbs.QP, tick time.Duration) {
 		time.AfterFunc(time.Until(time.Now().Add(tick-1).Truncate(tick)), q.onReminder)
 	}}
 }
+
+// Disguise makes the peers of a listener and of a queue pair that has not connected
+// take them for another implementation.
+func Disguise(l verbs.Listener, v verbs.QP) {
+	l.(*listener).nics[0].guid = 1
+	v.(*qp).nic.guid = 2
+}

@@ -49,6 +49,7 @@ func writeAndReadBack(client, server *end, size int) {
 }
 
 func TestConformanceUnderFaults(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	faults := simnet.Faults{Loss: 0.02, Duplicate: 0.02, Reorder: 0.005, Corrupt: 0.01, Full: 0.02}
 	seed := uint64(0)
@@ -112,6 +113,7 @@ func traffic(r *rand.Rand, from, to *end) (finish func()) {
 }
 
 func TestRandomTraffic(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	for seed := range uint64(*seeds) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {

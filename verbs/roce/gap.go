@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/congestion"
 )
 
 // A gap is a packet that is missing from a sequence of PSNs, with the packets
@@ -38,7 +40,7 @@ const (
 	// maxHeldBytes bounds the held packets of all the queue pairs on a NIC, and
 	// maxHeldAhead how far after its gap a held packet may lie.
 	maxHeldBytes = 16 << 20
-	maxHeldAhead = maxSpan * maxWindow
+	maxHeldAhead = maxSpan * congestion.MaxWindow
 )
 
 // A heldPacket is a copy of an arrival.
@@ -186,30 +188,4 @@ func (g *gap) duplicate(psn uint32) {
 		g.tolerance, g.reports = min(max(2*g.tolerance, minTolerance), maxTolerance), 0
 		g.doubting = false
 	}
-}
-
-// checkGaps reports the gaps that have waited long enough, and sets the
-// reminder for the others.
-func (q *qp) checkGaps(now time.Duration) {
-	r, s := &q.req, &q.resp
-	patience := max(min(r.control.least, q.cfg.ACKTimeout)/4, minTimeout)
-	if q.isDue(s.gap.deadline(patience), now) {
-		q.reportGap()
-	}
-	if q.isDue(r.gap.deadline(patience), now) {
-		r.gap.reported = true
-		q.lost(now)
-	}
-	if q.isDue(q.silenceDeadline(), now) {
-		q.reportSilence(now)
-	}
-}
-
-// isDue reports whether deadline has come. If it is still to come, the reminder
-// is set to ring by then. A deadline of 0 never comes.
-func (q *qp) isDue(deadline, now time.Duration) bool {
-	if deadline > now {
-		q.reminder.setBy(now, deadline)
-	}
-	return deadline != 0 && deadline <= now
 }

@@ -13,6 +13,12 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it is slow")
+	}
+}
+
 func must[T any](v T, err error) T {
 	if err != nil {
 		panic(err)

@@ -22,9 +22,7 @@ func withFullPackets(t *testing.T, f func(*testing.T, *peer, *end)) {
 }
 
 func TestNoDamagedByteIsBelieved(t *testing.T) {
-	if testing.Short() {
-		t.Skip("it sums a million packets")
-	}
+	skipIfShort(t)
 	withFullPackets(t, func(t *testing.T, p *peer, e *end) {
 		data, buf := noise(wire.MaxMTU), e.postRecv(wire.MaxMTU)
 		packet := p.encode(wire.Packet{Op: wire.SendOnly, QPN: p.qpn, PSN: p.psn + 1}, data)

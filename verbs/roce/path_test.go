@@ -12,6 +12,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
 )
 
@@ -251,7 +252,8 @@ func TestPathThatDropsLargePackets(t *testing.T) {
 			client.await(client.sent, verbs.StatusRetryExceeded)
 			wantError(t, client.Err(), syscall.ETIMEDOUT, "with 4096 bytes of data, but answers small ones")
 			<-server.Done()
-			wantError(t, server.Err(), verbs.ErrDisconnected, "only small packets")
+			wantError(t, server.Err(), verbs.ErrDisconnected, "")
+			wantError(t, client.Err(), verbs.ErrMTU, "raise that or lower the MTU")
 			if took := time.Since(start); took > 5*time.Second {
 				t.Errorf("it took %v of simulated time", took)
 			}
@@ -358,4 +360,47 @@ func TestNameWithNoListener(t *testing.T) {
 			t.Error(err)
 		}
 	})
+}
+
+// Two ends that know each other send only what was lost, and deepen their Reads. This
+// is what that gains over treating each other as strangers, in simulated time.
+func TestOwnKindPaysForItself(t *testing.T) {
+	for name, tc := range map[string]struct {
+		loss        float64
+		op          verbs.Opcode
+		size, count int
+	}{
+		"Writes with 1% loss": {0.01, verbs.OpWrite, 128 << 10, 64},
+		"Reads with 1% loss":  {0.01, verbs.OpRead, 128 << 10, 64},
+		"small Reads":         {0, verbs.OpRead, 512, 120},
+	} {
+		var took [2]time.Duration
+		var packets [2]int
+		for run := range 8 {
+			i := run % 2
+			synctest.Test(t, func(t *testing.T) {
+				n := simnet.New(simnet.Config{Seed: uint64(run / 2), Faults: simnet.Faults{Delay: 50 * time.Microsecond}})
+				p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
+				if i == 1 {
+					roce.Disguise(l, newEnd(t, must(p.Resolve(t.Context(), serverAddr, verbs.QPConfig{}))).QP)
+				}
+				client, server := connectWith(t, p, l, verbs.ConnParam{ResponderResources: 16, InitiatorDepth: 16})
+				_, region := server.expose(make([]byte, tc.size))
+				n.SetFaults(simnet.Faults{Delay: 50 * time.Microsecond, Loss: tc.loss})
+				start, buf := time.Now(), make([]byte, tc.size)
+				for range tc.count {
+					client.post(at(tc.op, region, 0), buf)
+				}
+				for range tc.count {
+					client.await(client.sent, verbs.StatusSuccess)
+				}
+				took[i] += time.Since(start)
+				packets[i] += n.Stats().Sent
+			})
+		}
+		t.Logf("%s: %v and %d packets; as strangers, %v and %d", name, took[0], packets[0], took[1], packets[1])
+		if 10*took[1] < 15*took[0] && 10*packets[1] < 11*packets[0] {
+			t.Errorf("%s gain neither a third of the time nor a tenth of the packets", name)
+		}
+	}
 }

@@ -1,116 +1,37 @@
 package roce
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/congestion"
 	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
 )
 
 const connectedOps verbs.OpSet = 1<<(verbs.OpLocalInv+1) - 1
 
-// A base is what both kinds of queue pair have. Mu guards all that changes,
-// here and in the types that embed it.
-type base struct {
-	soft.QP
-	cfg     *Config
-	nic     *nic
-	qpn     uint32
-	inBatch bool
-	closed  sync.Once
-}
-
-func (q *base) init(p *Provider, n *nic, w soft.Wire, cfg verbs.QPConfig, ops verbs.OpSet) {
-	q.Init(p, w, cfg, ops)
-	q.cfg, q.nic = &p.cfg, n
-}
-
-// beginBatch begins the reader's batch on this queue pair, unless an earlier
-// packet has. It reports whether it did.
-func (q *base) beginBatch() bool {
-	if q.inBatch {
-		return false
-	}
-	q.inBatch = true
-	q.BeginBatch()
-	return true
-}
-
-// Info implements verbs.QP.
-func (q *base) Info() verbs.Info {
-	q.Mu.Lock()
-	defer q.Mu.Unlock()
-	if q.Failure() == nil {
-		q.countDrops()
-	}
-	return q.Attr
-}
-
-// countDrops takes on the socket's drops that no queue pair has counted yet.
-func (q *base) countDrops() {
-	n := q.nic
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	drops := n.socket.Drops()
-	q.Attr.SocketDrops += uint64(drops - n.drops)
-	n.drops = drops
-}
-
-// WaitWritable implements soft.Wire.
-func (q *base) WaitWritable() { q.nic.socket.WaitWritable() }
-
-// Close implements verbs.QP.
-func (q *base) Close() error {
-	q.Drain()
-	q.closed.Do(q.nic.release)
-	return nil
-}
-
-// flush writes b with Mu dropped, and returns the packets that were not sent.
-// tooBig says that the path cannot carry the first of them.
-func (q *base) flush(b *burst) (unsent []mark, progress soft.Progress, tooBig bool) {
-	q.Pin()
-	unsent, err := b.write(q.nic.socket)
-	q.Unpin()
-	if errors.Is(err, packetio.ErrFull) {
-		return unsent, soft.Blocked, false
-	}
-	return unsent, soft.More, errors.Is(err, packetio.ErrTooBig)
-}
-
-// A qp is a reliably connected queue pair.
+// A qp is a reliably connected queue pair. It passes packets and alarms to its
+// requester and its responder, and cm.go opens and ends its connection.
 type qp struct {
-	base
-	peer         netip.Addr // never changes
-	peerQPN      uint32
-	ownKind      bool // the peer runs this package
-	trafficClass uint8
-	route        route
-	idents       identTracker
-	doubted      time.Duration // when the peer was last asked for a packet that shows its count
-
+	link
 	cm   connection
 	req  requester
 	resp responder
 
-	// alarm is the connection manager's, except while the connection is
-	// established: then it is the requester's.
-	alarm alarm
-
-	// reminder rings when a pacer allows more, or a gap has waited long enough.
-	reminder alarm
+	idents  identTracker
+	doubted time.Duration // when the peer was last asked for a packet that shows its count
 }
 
 // newQP returns a queue pair on n. The caller has acquired n, and the queue
 // pair's Close releases it.
 func (p *Provider) newQP(n *nic, cfg verbs.QPConfig, port uint16, peer netip.AddrPort, mtu int) *qp {
-	q := &qp{peer: peer.Addr(), trafficClass: p.cfg.TrafficClass}
+	q := &qp{link: link{peer: peer.Addr(), trafficClass: p.cfg.TrafficClass}}
+	q.req.link, q.resp.link = &q.link, &q.link
+	q.req.silent = q.askIfRestarted
 	q.init(p, n, q, cfg, connectedOps)
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = netip.AddrPortFrom(n.addr, port), peer
 	q.Attr.Caps.RNRRetry, q.Attr.Caps.SilentDeath = true, true
@@ -129,7 +50,7 @@ func (q *qp) Info() verbs.Info {
 	info := q.base.Info()
 	q.Mu.Lock()
 	defer q.Mu.Unlock()
-	info.RoundTrip = q.req.control.smoothed
+	info.RoundTrip = q.req.control.Smoothed()
 	return info
 }
 
@@ -173,9 +94,9 @@ func (q *qp) receive(p *arrival) (first bool) {
 		q.handleCNP(p.at)
 		return first
 	case p.Op.Is(wire.Response):
-		q.handleResponse(p)
+		q.req.handle(p)
 	default:
-		q.handleRequest(p)
+		q.resp.handle(p)
 	}
 	q.route.heard(p.port)
 	return first
@@ -184,18 +105,13 @@ func (q *qp) receive(p *arrival) (first bool) {
 // doubt treats p as lost, since its ICRC fits only with an unlikely identification.
 // In case the peer's count has truly jumped, it first draws an ACK, which shows that.
 func (q *qp) doubt(p *arrival) {
-	if p.at-q.doubted >= minTimeout {
+	if p.at-q.doubted >= congestion.MinTimeout {
 		q.doubted = p.at
-		q.drawACK()
+		q.drawACK(q.req.oldest - 1)
 	}
-	if s := &q.resp; !p.Op.Is(wire.Response) && !before(wire.Near(s.expected, p.PSN), s.expected) {
-		s.gap.saw(wire.Near(s.expected, p.PSN), p.at) // No later packet may come to reveal the gap.
+	if !p.Op.Is(wire.Response) {
+		q.resp.missed(p)
 	}
-}
-
-// drawACK sends a Write whose PSN has been used. It is not carried out, but is acknowledged.
-func (q *qp) drawACK() {
-	q.sendOne(&wire.Packet{Op: wire.WriteOnly, QPN: q.peerQPN, PSN: q.req.oldest - 1, AckReq: true})
 }
 
 func (q *qp) endBatch(r *reader) {
@@ -234,12 +150,12 @@ func (q *qp) releaseACK() {
 func (q *qp) Transmit() soft.Progress {
 	b := q.newBurst()
 	defer q.nic.freeBurst(b)
-	q.addCNP(b)
-	q.addResponses(b)
-	q.addRequests(b)
-	q.addAnswer(b)
+	q.resp.addCNP(b)
+	q.resp.addResponses(b)
+	q.req.addRequests(b)
+	q.resp.addAnswer(b)
 	if len(b.marks) == 0 {
-		q.refuseIfDue()
+		q.resp.refuseIfDue()
 		return soft.Idle
 	}
 	unsent, progress, tooBig := q.flush(b)
@@ -252,38 +168,20 @@ func (q *qp) Transmit() soft.Progress {
 		case m.op == wire.CNP:
 			q.resp.notify = true
 		case m.op.Is(wire.Response):
-			q.takeBackResponse(m)
+			q.resp.takeBackResponse(m)
 		default:
-			q.rewind(m.psn)
+			q.req.rewind(m.psn)
 		}
 	}
 	return progress
 }
 
-// newBurst returns an empty burst to the peer, to be given to freeBurst.
-func (q *qp) newBurst() *burst {
-	b := q.nic.newBurst(q.peer, q.trafficClass, !q.cfg.NoGSO)
-	b.TrafficClass |= packetio.ECNCapable
-	b.setSourcePort(q.route.port())
-	return b
-}
-
-// sendOne sends a packet with no data at once. If the socket has no room, it is lost.
-func (q *qp) sendOne(p *wire.Packet) {
-	b := q.newBurst()
-	b.add(p, 0)
-	_, _ = b.write(q.nic.socket)
-	q.nic.freeBurst(b)
-}
-
 // Abort implements soft.Wire.
 func (q *qp) Abort(error) {
 	q.countDrops()
-	q.setBulk(false)
-	count(&q.nic.waiting, &q.req.waits, false)
+	q.req.stop()
 	q.alarm.stop()
 	q.reminder.stop()
-	q.req.gap.drop(q.nic)
 	q.resp.gap.drop(q.nic)
 	q.nic.removeEndpoint(q.qpn)
 	q.nic.removeSender(q)
@@ -306,9 +204,47 @@ func (q *qp) onAlarm() {
 	switch now := q.nic.now(); {
 	case !q.alarm.due(now):
 	case q.cm.state == established:
-		q.timeOut(now)
+		q.req.timeOut(now)
 		q.Kick()
 	default:
 		q.repeatCM(now)
+	}
+}
+
+// checkGaps reports the gaps that have waited long enough, and sets the
+// reminder for the others.
+func (q *qp) checkGaps(now time.Duration) {
+	patience := max(min(q.req.control.Least(), q.cfg.ACKTimeout)/4, congestion.MinTimeout)
+	q.resp.checkGap(patience, now)
+	q.req.checkGap(patience, now)
+}
+
+// handleMark acts on a packet that a congested switch has marked in place of dropping
+// it (RFC 3168). RoCEv2 has the receiver tell the sender, with a congestion
+// notification packet, or CNP.
+func (q *qp) handleMark(p *arrival) {
+	switch {
+	case p.Op == wire.Acknowledge || p.Op == wire.CNP:
+		// Slowing the peer's requests would not make these fewer.
+	case !p.Op.Is(wire.Response):
+		q.resp.marked(p.at)
+	default:
+		// Our own Reads cause the responses, so we ask for less. Another
+		// implementation also paces them itself, and must be told.
+		q.req.marked(p.at)
+		if !q.ownKind {
+			q.resp.marked(p.at)
+		}
+	}
+}
+
+// handleCNP slows down what we are sending. A CNP does not say whether the
+// marked packet was a request or a response.
+func (q *qp) handleCNP(now time.Duration) {
+	if q.req.oldest != q.req.fresh {
+		q.req.marked(now)
+	}
+	if q.resp.count > 0 {
+		q.resp.rate.Notified(now)
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/backlog"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
+	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/congestion"
 	"github.com/xprtrdma/xprtrdma/verbs/roce/internal/wire"
 )
 
@@ -93,8 +94,8 @@ func (c Config) withDefaults() (Config, error) {
 		return c, errors.New("ReceiveBuffer and MaxHandshakes must not be negative")
 	case c.ConnectTimeout < 0 || c.HandshakeTimeout < 0:
 		return c, errors.New("ConnectTimeout and HandshakeTimeout must not be negative")
-	case c.ACKTimeout < minTimeout || c.ACKTimeout > time.Hour:
-		return c, fmt.Errorf("ACKTimeout is %v, and must be from %v to an hour", c.ACKTimeout, minTimeout)
+	case c.ACKTimeout < congestion.MinTimeout || c.ACKTimeout > time.Hour:
+		return c, fmt.Errorf("ACKTimeout is %v, and must be from %v to an hour", c.ACKTimeout, congestion.MinTimeout)
 	}
 	return c, nil
 }

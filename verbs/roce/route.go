@@ -16,14 +16,6 @@ type route struct {
 	proven    bool   // a packet has come from a port other than 4791
 }
 
-func (q *qp) initRoute() {
-	passive := q.cm.request != nil
-	q.route = route{own: wire.Port, spread: !passive, following: passive}
-	if !q.peer.IsLoopback() {
-		q.route.own = q.nic.socket.SourcePort(q.qpn)
-	}
-}
-
 func (r *route) port() uint16 {
 	if r.spread {
 		return r.own

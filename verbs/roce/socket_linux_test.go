@@ -93,6 +93,7 @@ func TestSocketGoesWithItsLastUser(t *testing.T) {
 }
 
 func TestThousandConnections(t *testing.T) {
+	skipIfShort(t)
 	const n = 1000
 	cfg := &roce.Config{ReceiveBuffer: defaultLimit}
 	p, l := roce.New(cfg), listen(t, roce.New(cfg), freeAddr())

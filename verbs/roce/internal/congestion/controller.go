@@ -1,4 +1,7 @@
-package roce
+// Package congestion decides how much a RoCE connection may send, how fast, and how
+// long it waits for an answer. Its types are plain values: they have no lock, timer
+// or I/O, and are told the time, which is a duration on any clock that starts above 0.
+package congestion
 
 import (
 	"cmp"
@@ -6,8 +9,8 @@ import (
 	"time"
 )
 
-// A controller decides how many PSNs a requester may have in flight, and how
-// fast it may send them. It does no I/O and reads no clock.
+// A Controller decides how many PSNs a requester may have in flight, and how
+// fast it may send them.
 //
 // Like TCP, it shrinks its window by a share on each sign of congestion and
 // grows it by steps in between. Delay sets the size of both: while round trips
@@ -17,7 +20,7 @@ import (
 //
 // The window may be less than one packet, which is then sent every few round
 // trips. That lets more connections share a queue than it has room for packets.
-type controller struct {
+type Controller struct {
 	floor float64 // the smallest window
 	course
 	undo course // as it was before the last cut, if that may prove needless; else zero
@@ -42,7 +45,8 @@ type course struct {
 }
 
 const (
-	minWindow = 1.0 / 16
+	// MinWindow and MaxWindow are the bounds of any window, in packets.
+	MinWindow, MaxWindow = 1.0 / 16, 8192
 
 	// Below smallWindow, a connection is taken to be one of a crowd.
 	smallWindow = 8
@@ -92,9 +96,30 @@ const (
 	leastLife = 10 * time.Second
 )
 
+// NewController returns a controller whose window starts at window, and never
+// falls below floor.
+func NewController(window, floor float64) Controller {
+	return Controller{floor: floor, course: course{window: window}}
+}
+
+// Opened takes how long the handshake took, which is a round trip at least.
+func (c *Controller) Opened(handshake time.Duration) { c.least = max(handshake, 1) }
+
+// Window returns the window, in packets.
+func (c *Controller) Window() float64 { return c.window }
+
+// Least returns the shortest round trip.
+func (c *Controller) Least() time.Duration { return c.least }
+
+// Smoothed returns the average round trip, or 0 before the first sample.
+func (c *Controller) Smoothed() time.Duration { return c.smoothed }
+
+// HidesGaps reports whether too few packets follow a lost one to reveal the gap.
+func (c *Controller) HidesGaps() bool { return c.window < smallWindow/2 }
+
 // measured takes a round trip. idle says that the connection had nothing else in
 // flight, so that its own packets added no delay.
-func (c *controller) measured(rtt, now time.Duration, idle bool) {
+func (c *Controller) measured(rtt, now time.Duration, idle bool) {
 	rtt = max(rtt, 1)
 	if c.smoothed == 0 {
 		c.smoothed = rtt
@@ -107,7 +132,7 @@ func (c *controller) measured(rtt, now time.Duration, idle bool) {
 }
 
 // hasRoom reports whether the path shows no sign of being full.
-func (c *controller) hasRoom() bool {
+func (c *Controller) hasRoom() bool {
 	return c.latest <= c.least+c.least/16+jitter && !c.lossy() && !c.recentlyMarked() && !c.hiddenQueue()
 }
 
@@ -115,18 +140,18 @@ func (c *controller) hasRoom() bool {
 // as it does for a connection that joined a crowd. Such a one would take a full
 // queue for a short one, and so grow faster and yield less than the others. What
 // gives the queue away is that the round trips are not steady.
-func (c *controller) hiddenQueue() bool {
+func (c *Controller) hiddenQueue() bool {
 	return c.window < largeWindow && c.cutAt != 0 && c.least > queuedRTT && c.smoothed > c.least+c.least/32+jitter
 }
 
-func (c *controller) lossy() bool {
+func (c *Controller) lossy() bool {
 	return c.lossEvery > 0 && max(c.lossEvery, c.sinceLoss/2) < rareLoss
 }
 
-func (c *controller) recentlyMarked() bool { return c.alpha > 0 && c.sinceMark < markMemory }
+func (c *Controller) recentlyMarked() bool { return c.alpha > 0 && c.sinceMark < markMemory }
 
-// delivered notes that n packets have arrived. The window grows to limit at most.
-func (c *controller) delivered(n int, limit float64) {
+// Delivered notes that n packets have arrived. The window grows to limit at most.
+func (c *Controller) Delivered(n int, limit float64) {
 	packets := float64(n)
 	c.sinceLoss += packets
 	c.sinceMark += packets
@@ -161,15 +186,15 @@ func (c *controller) delivered(n int, limit float64) {
 // queuedStep returns what the window gains in a round trip with a queue. A cut
 // takes the same share of every window. If growth did not give a small one a
 // larger share, nothing would even out windows that are cut equally often.
-func (c *controller) queuedStep() float64 {
+func (c *Controller) queuedStep() float64 {
 	if c.window >= largeWindow {
 		return 1
 	}
 	return min(max(gainQueued*math.Pow(c.window, 7.0/8), minStep), 1)
 }
 
-// lost answers a loss. inUse is how much of the window was being used.
-func (c *controller) lost(now time.Duration, inUse float64) {
+// Lost answers a loss. inUse is how much of the window was being used.
+func (c *Controller) Lost(now time.Duration, inUse float64) {
 	c.undo = course{}
 	if c.justCut(now) {
 		return
@@ -187,23 +212,23 @@ func (c *controller) lost(now time.Duration, inUse float64) {
 	c.cut(now, inUse, keep)
 }
 
-// timedOut is lost for a packet that may only be late, as when a host is busy.
-func (c *controller) timedOut(now time.Duration, inUse float64) {
+// TimedOut is Lost for a packet that may only be late, as when a host is busy.
+func (c *Controller) TimedOut(now time.Duration, inUse float64) {
 	before := c.course
-	c.lost(now, inUse)
+	c.Lost(now, inUse)
 	c.undo = before
 }
 
-// duplicated notes that a packet arrived twice, so the last timeout was needless.
-func (c *controller) duplicated() {
+// Duplicated notes that a packet arrived twice, so the last timeout was needless.
+func (c *Controller) Duplicated() {
 	if c.undo.window > 0 {
 		c.course, c.undo = c.undo, course{}
 	}
 }
 
-// marked answers a congestion mark as DCQCN does. The first halves the window,
+// Marked answers a congestion mark as DCQCN does. The first halves the window,
 // and later ones take less from it the rarer they are.
-func (c *controller) marked(now time.Duration, inUse float64) {
+func (c *Controller) Marked(now time.Duration, inUse float64) {
 	c.sinceMark, c.undo = 0, course{}
 	if c.alpha == 0 {
 		c.alpha = 1
@@ -219,43 +244,43 @@ func (c *controller) marked(now time.Duration, inUse float64) {
 }
 
 // justCut reports whether it is too soon for the last cut to have had its effect.
-func (c *controller) justCut(now time.Duration) bool {
+func (c *Controller) justCut(now time.Duration) bool {
 	return c.cutAt != 0 && now-c.cutAt <= c.smoothed
 }
 
-func (c *controller) cut(now time.Duration, inUse, keep float64) {
+func (c *Controller) cut(now time.Duration, inUse, keep float64) {
 	c.peak = min(c.window, inUse)
 	c.window, c.cutAt = max(c.peak*keep, c.floor), now
 }
 
-// longPath reports whether a round trip is long enough to pace packets within it.
-func (c *controller) longPath() bool { return c.least >= minPacedRTT }
+// LongPath reports whether a round trip is long enough to pace packets within it.
+func (c *Controller) LongPath() bool { return c.least >= minPacedRTT }
 
 // fractional reports whether the pacer, and not the count of packets in flight,
 // enforces the window. That is more exact for a small one. It is also fairer: a
 // packet that an ACK releases takes the place in the queue of the one that was
 // acknowledged, and so is dropped less often than one that a timer releases.
-func (c *controller) fractional() bool {
-	return c.window < 1 || (c.window < smallWindow && c.smoothed > time.Millisecond) || c.contending()
+func (c *Controller) fractional() bool {
+	return c.window < 1 || (c.window < smallWindow && c.smoothed > time.Millisecond) || c.Contending()
 }
 
-// contending reports whether the connection may share a queue with others whose
-// packets are released by timers. Its own must then be too, or it would lose
+// Contending reports whether the connection may share a queue with others whose
+// Packets are released by timers. Its own must then be too, or it would lose
 // fewer than they do, and the more it grew, the fewer it would lose.
 //
 // A connection that began behind a standing queue takes it for part of the path,
 // so any round trip over queuedRTT counts. Loopback, whose floor is higher, has
 // no such queue.
-func (c *controller) contending() bool {
+func (c *Controller) Contending() bool {
 	starting := c.cutAt == 0 && c.hasRoom()
 	return c.window < largeWindow && c.floor < 1 && !starting &&
 		c.smoothed > min(max(2*c.least, time.Millisecond), queuedRTT)
 }
 
-// packets returns how many PSNs may be in flight.
-func (c *controller) packets() int {
+// Packets returns how many PSNs may be in flight.
+func (c *Controller) Packets() int {
 	switch {
-	case c.contending():
+	case c.Contending():
 		// Without the extra quarter, a growing queue would make each packet wait
 		// for an ACK, just when it matters what releases them.
 		return int(c.window*5/4) + 1
@@ -265,9 +290,9 @@ func (c *controller) packets() int {
 	return int(c.window)
 }
 
-// interval returns the time from one packet to the next, or 0 for no pacing. It
+// Interval returns the time from one packet to the next, or 0 for no pacing. It
 // spreads a window over a little less than a round trip, to leave room to grow.
-func (c *controller) interval(repairing bool) time.Duration {
+func (c *Controller) Interval(repairing bool) time.Duration {
 	speed := 1.125
 	switch {
 	case c.window < 1:
@@ -277,7 +302,7 @@ func (c *controller) interval(repairing bool) time.Duration {
 		return c.smoothed + time.Duration(pause)
 	case c.fractional():
 		speed = 1
-	case !c.longPath():
+	case !c.LongPath():
 		return 0
 	case repairing:
 		speed = 1

@@ -1,8 +1,0 @@
-//go:build !linux
-
-package iwarp
-
-import "net"
-
-// readTCPState returns the zero state, which is evidence of nothing.
-func readTCPState(net.Conn) tcpState { return tcpState{} }

@@ -22,7 +22,8 @@
 // Completion handlers of one queue pair run one at a time, on a goroutine of
 // the provider, and never inside a call to PostSend, PostRecv, Flush or
 // Disconnect. The provider holds no lock while they run. They may post. They
-// must not block, and so must not call [QP.Close].
+// must not block, and so must not call [QP.Close]. One that calls
+// [runtime.Goexit] may end the connection.
 //
 // # Ownership
 //

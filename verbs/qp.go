@@ -120,6 +120,11 @@ type QPConfig struct {
 	Lent     func(wc *WC, msg []byte)
 	LentSize int
 
+	// ServerName is the name that the server's certificate must have, on a
+	// provider that uses TLS and whose own settings give none. It is for a caller
+	// that resolves an address in place of a name. By default it is the address's host.
+	ServerName string
+
 	// NoKeys promises that this side will call no AllocMR, as an RPC server does not.
 	// On a card such queue pairs can share their registrations.
 	NoKeys bool

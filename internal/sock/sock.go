@@ -56,8 +56,12 @@ type Segmenter interface {
 type Record struct{ Bytes, Pieces int }
 
 // New returns the socket of conn. It is a fast one on Linux and macOS if conn has a
-// SyscallConn method, and otherwise the one that [Portable] returns.
+// SyscallConn method, or is a TLS connection on [ForTLS] of such a one. Otherwise it
+// is the one that [Portable] returns.
 func New(conn net.Conn, noPolling bool) Socket {
+	if s := newSecure(conn, noPolling); s != nil {
+		return s
+	}
 	if s := newRaw(conn, noPolling); s != nil {
 		return s
 	}

@@ -11,21 +11,10 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
-func pair(t *testing.T, l verbs.Listener, p *Provider) (client, server local) {
-	qp, err := p.Resolve(t.Context(), l.Info().LocalAddr.String(), verbs.QPConfig{})
-	must(t, err)
-	t.Cleanup(func() { qp.Close() })
-	connected := make(chan error, 1)
-	go func() { connected <- qp.Connect(t.Context(), usualParam) }()
-	server = accept(t, l)
-	must(t, await(t, connected))
-	return newLocal(t, qp), server
-}
-
 func TestSteadyStateDoesNotAllocate(t *testing.T) {
 	for name, cfg := range map[string]*Config{"Default": nil, "CRC": {CRC: true}, "FullSocket": {SocketBuffer: 64 << 10}} {
 		p := New(cfg)
-		client, server := pair(t, listen(t, p), p)
+		client, server := pair(t, p, listen(t, p), verbs.QPConfig{})
 		buf := make([]byte, 300_001)
 		_, r := server.register(make([]byte, len(buf)), verbs.RemoteRead|verbs.RemoteWrite)
 		recv := verbs.RecvWR{Buf: make([]byte, 64), Done: server.done}
@@ -59,7 +48,7 @@ func TestIdleConnectionsHoldNoBuffers(t *testing.T) {
 	l := listen(t, p)
 	before := heap()
 	for range pairs {
-		client, server := pair(t, l, p)
+		client, server := pair(t, p, l, verbs.QPConfig{})
 		_, r := server.register(buf, verbs.RemoteRead)
 		client.post(verbs.SendWR{Op: verbs.OpRead, Flags: verbs.Signaled, SGL: [][]byte{make([]byte, len(buf))}, RemoteKey: r.Key, RemoteAddr: r.Addr})
 		client.expect(verbs.StatusSuccess)

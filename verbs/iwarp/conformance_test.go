@@ -20,6 +20,7 @@ func portable(cfg *Config) *Provider {
 }
 
 func TestConformance(t *testing.T) {
+	client, server := trusting(t)
 	for _, tc := range []struct {
 		name           string
 		client, server *Provider
@@ -29,6 +30,8 @@ func TestConformance(t *testing.T) {
 		{"Revision1", New(&Config{Revision: 1}), New(&Config{CRC: true, SegmentSize: 1400})},
 		{"TinyBuffers", New(&Config{SocketBuffer: 8192}), New(&Config{SocketBuffer: 8192})},
 		{"Portable", portable(nil), portable(nil)},
+		{"TLS", New(&Config{TLS: client}), New(&Config{TLS: server})},
+		{"TLSTinyBuffers", New(&Config{TLS: client, SocketBuffer: 8192}), New(&Config{TLS: server, SocketBuffer: 8192})},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			if testing.Short() && tc.name != "Default" {

@@ -66,7 +66,7 @@ const (
 )
 
 func (q *qp) connectError(err error) error {
-	return &verbs.OpError{Provider: "iwarp", Op: "connect", Addr: q.Attr.RemoteAddr.String(), Err: err}
+	return &verbs.OpError{Provider: q.provider.Name(), Op: "connect", Addr: q.Attr.RemoteAddr.String(), Err: err}
 }
 
 // beginHandshake claims the socket. On the passive side it returns the request.
@@ -106,10 +106,16 @@ func (q *qp) initiate(ctx context.Context, param verbs.ConnParam) (terms, error)
 	switch reply := t.peer; {
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return t, fmt.Errorf("no MPA reply in %v (%w); %s", q.cfg.HandshakeTimeout, os.ErrDeadlineExceeded, silenceHint)
+	case hungUp(err) && q.cfg.TLS != nil:
+		return t, fmt.Errorf("%w during the handshake; it may not use TLS, and nothing is sent without", verbs.ErrDisconnected)
+	case err != nil && q.cfg.TLS != nil:
+		return t, explainTLS(err)
 	case hungUp(err):
 		return t, fmt.Errorf("%w without an MPA reply; %s", verbs.ErrDisconnected, portHint)
 	case err != nil:
 		return t, bare(err)
+	case reply.rejected && string(reply.private) == needsTLS:
+		return t, errNeedsTLS
 	case reply.rejected && !request.enhanced:
 		return t, fmt.Errorf("%w, which may need MPA revision 2", verbs.ErrRejected)
 	case reply.rejected:
@@ -126,10 +132,20 @@ func (q *qp) initiate(ctx context.Context, param verbs.ConnParam) (terms, error)
 func (q *qp) exchange(ctx context.Context, request *mpaFrame) (reply *mpaFrame, err error) {
 	deadline := time.Now().Add(q.cfg.HandshakeTimeout)
 	for {
-		_, err = q.conn.Write(request.append(nil, requestKey))
-		slow := time.Since(q.dialed) >= minEvictionAge/2 // the listener's clock may have started first
+		err = nil
+		silent := time.Since(q.dialed)
+		if q.cfg.TLS != nil {
+			q.stream, err = dialTLS(q.conn, q.cfg.TLS, q.serverName)
+		}
 		if err == nil {
-			reply, err = readMPA(q.conn, replyKey)
+			_, err = q.stream.Write(request.append(nil, requestKey))
+		}
+		if q.cfg.TLS == nil { // The request is the first that the listener hears.
+			silent = time.Since(q.dialed)
+		}
+		slow := silent >= minEvictionAge/2 // the listener's clock may have started first
+		if err == nil {
+			reply, err = readMPA(q.stream, replyKey)
 		}
 		if !slow || !hungUp(err) || !q.redial(ctx, deadline) {
 			return reply, err
@@ -159,7 +175,7 @@ func (q *qp) redial(ctx context.Context, deadline time.Time) bool {
 		return false
 	}
 	q.conn.Close()
-	q.use(conn)
+	q.use(conn, conn)
 	_ = conn.SetDeadline(deadline)
 	return true
 }
@@ -207,7 +223,7 @@ func (q *qp) respond(request *mpaFrame, param verbs.ConnParam) (terms, error) {
 		peerToPeer: request.peerToPeer, rtr: t.rtr, ird: t.ird, ord: t.ord,
 		private: param.PrivateData,
 	}
-	_, err := q.conn.Write(reply.append(nil, replyKey))
+	_, err := q.stream.Write(reply.append(nil, replyKey))
 	if hungUp(err) {
 		return t, verbs.ErrDisconnected
 	}
@@ -229,8 +245,10 @@ func (f *mpaFrame) param() verbs.ConnParam {
 // establish opens the connection for FPDUs. It may drop Mu.
 func (q *qp) establish(t terms) {
 	_ = q.conn.SetDeadline(time.Time{})
-	q.crc, q.Attr.Peer = t.crc, t.peer.param()
-	q.tx.segmentSize, q.tx.fit = cmp.Or(q.cfg.SegmentSize, maxSegment), q.cfg.SegmentSize == 0
+	q.openIO()
+	q.crc, q.Attr.Peer, q.Attr.TLS = t.crc, t.peer.param(), tlsState(q.stream)
+	q.tx.segmentSize = cmp.Or(q.cfg.SegmentSize, maxSegment)
+	q.tx.fit = q.cfg.SegmentSize == 0 && q.cfg.plainTCP()
 	q.tx.owesGreeting = !t.initiator
 	switch {
 	case !t.peer.enhanced:

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"sync"
 	"syscall"
 	"time"
@@ -32,16 +33,16 @@ func evictionAge(held int) time.Duration {
 	return max(minEvictionAge, time.Duration(held)*time.Second/systemBacklog)
 }
 
-// A listener gives each TCP connection a goroutine, which reads the MPA request
+// A listener gives each connection a goroutine, which reads the MPA request
 // and offers it to Accept.
 type listener struct {
-	p      *Provider
-	tcp    net.Listener
-	ctx    context.Context // ends at Close
-	cancel context.CancelFunc
-	slots  chan struct{} // holds a token for each connection that is silent or queued
-	queue  *backlog.Queue[*connRequest]
-	wg     sync.WaitGroup
+	p       *Provider
+	streams net.Listener
+	ctx     context.Context // ends at Close
+	cancel  context.CancelFunc
+	slots   chan struct{} // holds a token for each connection that is silent or queued
+	queue   *backlog.Queue[*connRequest]
+	wg      sync.WaitGroup
 
 	mu     sync.Mutex
 	silent list.List // of *connRequest whose frame has not arrived, oldest first
@@ -53,13 +54,14 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 	if p.cfgErr != nil {
 		return nil, p.cfgErr
 	}
-	lc := net.ListenConfig{KeepAliveConfig: p.keepAlive(), Control: p.control}
-	lc.SetMultipathTCP(false)
-	tcp, err := lc.Listen(ctx, "tcp", addr)
-	if err != nil {
-		return nil, &verbs.OpError{Provider: "iwarp", Op: "listen", Addr: addr, Err: bare(err)}
+	if p.cfg.TLS != nil && !hasCertificate(p.cfg.TLS) {
+		return nil, fmt.Errorf("%s: %w", p.Name(), errNoCertificate)
 	}
-	l := &listener{p: p, tcp: tcp, slots: make(chan struct{}, p.cfg.MaxHandshakes)}
+	streams, err := p.listen(ctx, addr)
+	if err != nil {
+		return nil, &verbs.OpError{Provider: p.Name(), Op: "listen", Addr: addr, Err: bare(err)}
+	}
+	l := &listener{p: p, streams: streams, slots: make(chan struct{}, p.cfg.MaxHandshakes)}
 	l.queue = backlog.New(backlog.Config[*connRequest]{
 		Limit:  p.cfg.MaxHandshakes,
 		MaxAge: p.cfg.HandshakeTimeout,
@@ -73,7 +75,11 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 
 func (l *listener) acceptLoop() {
 	for l.ctx.Err() == nil {
-		conn, err := l.tcp.Accept()
+		conn, err := l.streams.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			l.queue.Fail(fmt.Errorf("%s: accept: %w", l.p.Name(), net.ErrClosed))
+			return
+		}
 		if err != nil {
 			l.recoverFrom(err)
 			continue
@@ -82,7 +88,7 @@ func (l *listener) acceptLoop() {
 			conn.Close()
 			return
 		}
-		r := &connRequest{p: l.p, conn: conn, arrived: time.Now()}
+		r := &connRequest{p: l.p, conn: conn, stream: conn, arrived: time.Now()}
 		l.mu.Lock()
 		e := l.silent.PushBack(r)
 		l.mu.Unlock()
@@ -100,7 +106,7 @@ func (l *listener) recoverFrom(err error) {
 	if l.ctx.Err() != nil {
 		return
 	}
-	err = fmt.Errorf("iwarp: accept on %v: %w", l.tcp.Addr(), bare(err))
+	err = fmt.Errorf("%s: accept on %v: %w", l.p.Name(), l.streams.Addr(), bare(err))
 	if errors.Is(err, syscall.EMFILE) {
 		err = fmt.Errorf("%w: clients must wait, because the process is at its limit of %d descriptors; "+
 			"raise it with ulimit -n, or LimitNOFILE= in systemd", err, descriptorLimit())
@@ -151,10 +157,9 @@ func (l *listener) evict() bool {
 
 // handshake reads r's MPA request, and reports whether it has queued r for Accept.
 func (l *listener) handshake(r *connRequest, e *list.Element) bool {
-	_ = r.conn.SetReadDeadline(r.arrived.Add(l.p.cfg.HandshakeTimeout))
-	stop := context.AfterFunc(l.ctx, func() { _ = r.conn.SetReadDeadline(time.Unix(1, 0)) })
-	var err error
-	r.frame, err = readMPA(r.conn, requestKey)
+	_ = r.conn.SetDeadline(r.arrived.Add(l.p.cfg.HandshakeTimeout))
+	stop := context.AfterFunc(l.ctx, func() { _ = r.conn.SetDeadline(time.Unix(1, 0)) })
+	err := l.readRequest(r)
 	l.mu.Lock()
 	l.silent.Remove(e)
 	l.mu.Unlock()
@@ -169,6 +174,20 @@ func (l *listener) handshake(r *connRequest, e *list.Element) bool {
 	return false
 }
 
+// readRequest makes the TLS handshake, if there is to be one, and reads the MPA request.
+func (l *listener) readRequest(r *connRequest) (err error) {
+	if cfg := l.p.cfg.TLS; cfg != nil {
+		if r.stream, err = acceptTLS(r.conn, cfg); err != nil {
+			if !hungUp(err) && !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, net.ErrClosed) {
+				l.queue.Warn(fmt.Errorf("%s: no TLS handshake with %v: %w", l.p.Name(), r.conn.RemoteAddr(), explainTLS(err)))
+			}
+			return err
+		}
+	}
+	r.frame, err = readMPA(r.stream, requestKey)
+	return err
+}
+
 // Accept implements verbs.Listener.
 func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
 	r, err := l.queue.Accept(ctx)
@@ -180,14 +199,14 @@ func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
 
 // Info implements verbs.Listener.
 func (l *listener) Info() verbs.Info {
-	return verbs.Info{Provider: l.p, Registration: "frwr", LocalAddr: addrPort(l.tcp.Addr()), Warnings: l.queue.Warnings()}
+	return verbs.Info{Provider: l.p, Registration: "frwr", LocalAddr: addrPort(l.streams.Addr()), Warnings: l.queue.Warnings()}
 }
 
 // Close implements verbs.Listener.
 func (l *listener) Close() error {
 	l.cancel()
-	l.tcp.Close()
-	l.queue.Close(fmt.Errorf("iwarp: accept: %w", net.ErrClosed))
+	l.streams.Close()
+	l.queue.Close(fmt.Errorf("%s: accept: %w", l.p.Name(), net.ErrClosed))
 	l.wg.Wait()
 	return nil
 }
@@ -195,6 +214,7 @@ func (l *listener) Close() error {
 type connRequest struct {
 	p       *Provider
 	conn    net.Conn
+	stream  net.Conn // conn, or TLS on it
 	frame   *mpaFrame
 	arrived time.Time
 	evicted bool // set under the listener's mu, while in its list
@@ -206,17 +226,19 @@ func (r *connRequest) Info() verbs.Info {
 		Provider:   r.p,
 		LocalAddr:  addrPort(r.conn.LocalAddr()),
 		RemoteAddr: addrPort(r.conn.RemoteAddr()),
+		TLS:        tlsState(r.stream),
 		Peer:       r.frame.param(),
 	}
 }
 
 // Open implements verbs.ConnRequest.
 func (r *connRequest) Open(cfg verbs.QPConfig) (verbs.QP, error) {
-	return r.p.newQP(r.conn, cfg, r.frame), nil
+	return r.p.newQP(r.conn, r.stream, cfg, r.frame), nil
 }
 
 // Reject implements verbs.ConnRequest.
 func (r *connRequest) Reject() {
-	_, _ = r.conn.Write(r.frame.rejection()) // the first bytes on a socket always fit
+	_ = r.conn.SetWriteDeadline(time.Now().Add(time.Second)) // The first bytes on a socket always fit.
+	_, _ = r.stream.Write(r.frame.rejection())
 	r.conn.Close()
 }

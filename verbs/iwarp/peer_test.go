@@ -273,8 +273,33 @@ func scripted(t testing.TB, crc bool) (local, *script, <-chan int) {
 	writes := make(chan int, 64)
 	p := New(&Config{CRC: crc})
 	p.newSocket = func(c net.Conn, _ bool) sock.Socket { return instantSocket{sock.Portable(c), writes} }
-	q := p.newQP(s, verbs.QPConfig{}, &usualRequest)
+	q := p.newQP(s, s, verbs.QPConfig{}, &usualRequest)
 	must(t, q.Connect(t.Context(), usualParam))
 	q.release()
 	return newLocal(t, q), s, writes
+}
+
+// connectTo returns a connected queue pair, or why there is none.
+func connectTo(t testing.TB, p *Provider, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	qp, err := p.Resolve(t.Context(), addr, cfg)
+	if err != nil {
+		return nil, err
+	}
+	t.Cleanup(func() { qp.Close() })
+	return qp, qp.Connect(t.Context(), usualParam)
+}
+
+// pair connects p to l.
+func pair(t testing.TB, p *Provider, l verbs.Listener, cfg verbs.QPConfig) (client, server local) {
+	dialled := make(chan verbs.QP, 1)
+	go func() {
+		qp, err := connectTo(t, p, l.Info().LocalAddr.String(), cfg)
+		if err != nil {
+			t.Error(err)
+			l.Close()
+		}
+		dialled <- qp
+	}()
+	server = accept(t, l)
+	return newLocal(t, await(t, dialled)), server
 }

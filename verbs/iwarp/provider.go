@@ -2,6 +2,9 @@
 // socket: MPA (RFC 5044 and RFC 6581), DDP (RFC 5041) and RDMAP (RFC 5040). It
 // needs no device, privilege or cgo, and talks to Linux's siw.
 //
+// Between two ends that run this package, it can also run inside TLS, or on any
+// other stream. See [Config.TLS] and [Config.Network].
+//
 // iWARP has no immediate data, atomics or datagrams, and never repeats a Send:
 // one that finds no Receive ends the connection. A Send or Write completes once
 // TCP has taken it, which does not prove that it arrived. If the peer refuses
@@ -11,6 +14,7 @@ package iwarp
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -65,6 +69,28 @@ type Config struct {
 	// DeadPeerTimeout is roughly how long a peer may fail to answer TCP before
 	// its connection ends. The default is 30 s.
 	DeadPeerTimeout time.Duration
+
+	// TLS, if set, puts every connection inside TLS 1.3, which protects the keys
+	// and the headers as well as the data. No standard has that, so the peer must run
+	// this package too. A peer without TLS is refused: nothing falls back. A listener
+	// needs a certificate. NextProtos and MinVersion are ignored.
+	TLS *tls.Config
+
+	// Network, if set, makes the streams in place of TCP. Source, SocketBuffer
+	// and DeadPeerTimeout then do not apply, and frames are of the largest size.
+	Network Network
+}
+
+// A Network makes reliable streams of bytes, whose deadlines must work. Addresses
+// are "host:port", and those of its connections must print as an IP address and a port.
+type Network interface {
+	// Name becomes the provider's name.
+	Name() string
+
+	// Dial's error should match [verbs.ErrRefused] if nothing listens on addr.
+	Dial(ctx context.Context, addr string) (net.Conn, error)
+
+	Listen(ctx context.Context, addr string) (net.Listener, error)
 }
 
 // complete checks c and fills in the defaults.
@@ -78,6 +104,11 @@ func (c *Config) complete() error {
 		return fmt.Errorf("iwarp: Config.SocketBuffer is %d; it must be from 0 to 1 GiB", c.SocketBuffer)
 	case c.MaxHandshakes < 0 || c.HandshakeTimeout < 0 || c.DeadPeerTimeout < 0:
 		return errors.New("iwarp: Config.MaxHandshakes, HandshakeTimeout and DeadPeerTimeout must not be negative")
+	case c.TLS != nil && c.TLS.MaxVersion != 0 && c.TLS.MaxVersion < tls.VersionTLS13:
+		return errors.New("iwarp: Config.TLS.MaxVersion is below TLS 1.3, which is the only version in use")
+	}
+	if c.TLS != nil {
+		c.TLS = ownTLS(c.TLS)
 	}
 	c.Revision = cmp.Or(c.Revision, 2)
 	c.SegmentSize &^= 3
@@ -115,8 +146,16 @@ func (p *Provider) usable() *Provider {
 	return p
 }
 
-// Name returns "iwarp".
-func (p *Provider) Name() string { return "iwarp" }
+// Name returns "iwarp", or the name of [Config.Network].
+func (p *Provider) Name() string {
+	if p.cfg.Network != nil {
+		return p.cfg.Network.Name()
+	}
+	return "iwarp"
+}
+
+// plainTCP reports whether the peer may be a card or Linux's siw.
+func (c *Config) plainTCP() bool { return c.TLS == nil && c.Network == nil }
 
 // Alloc implements [verbs.Allocator] on Go's heap: any memory is as fast.
 func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Heap{}.Alloc(size) }
@@ -124,7 +163,7 @@ func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Heap{}.Alloc(si
 // Free implements [verbs.Allocator], and does nothing.
 func (p *Provider) Free([]byte) {}
 
-// Resolve makes the TCP connection, and leaves MPA to the queue pair's Connect.
+// Resolve makes the TCP connection, and leaves TLS and MPA to the queue pair's Connect.
 // If the port is closed, it asks the host's port mapper, iwpmd, whether a card
 // listens on another. If none does, the error matches [verbs.ErrRefused].
 func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
@@ -132,10 +171,11 @@ func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig)
 	if p.cfgErr != nil {
 		return nil, p.cfgErr
 	}
+	host, _, _ := net.SplitHostPort(addr) // The dial reports a bad address.
 	began := time.Now()
 	conn, err := p.dial(ctx, addr)
 	note := ""
-	if op, ok := errors.AsType[*net.OpError](err); ok && errors.Is(err, errConnRefused) {
+	if op, ok := errors.AsType[*net.OpError](err); ok && errors.Is(err, errConnRefused) && p.cfg.plainTCP() {
 		to := addrPort(op.Addr)
 		if port := p.askMapper(ctx, to, time.Since(began)); port != 0 && port != to.Port() {
 			note = fmt.Sprintf("the peer's port mapper has moved port %d to %d", to.Port(), port)
@@ -150,19 +190,31 @@ func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig)
 		err = context.DeadlineExceeded
 	}
 	if err != nil {
-		return nil, &verbs.OpError{Provider: "iwarp", Op: "dial", Addr: addr, Err: bare(err)}
+		return nil, &verbs.OpError{Provider: p.Name(), Op: "dial", Addr: addr, Err: bare(err)}
 	}
-	q := p.newQP(conn, cfg, nil)
-	q.Attr.Note = note
+	q := p.newQP(conn, conn, cfg, nil)
+	q.Attr.Note, q.serverName = note, cmp.Or(cfg.ServerName, host)
 	return q, nil
 }
 
 func (p *Provider) dial(ctx context.Context, addr string) (net.Conn, error) {
+	if p.cfg.Network != nil {
+		return p.cfg.Network.Dial(ctx, addr)
+	}
 	d := net.Dialer{KeepAliveConfig: p.keepAlive(), Control: p.control}
 	if p.cfg.Source.IsValid() {
 		d.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(p.cfg.Source, 0))
 	}
 	return d.DialContext(ctx, "tcp", addr)
+}
+
+func (p *Provider) listen(ctx context.Context, addr string) (net.Listener, error) {
+	if p.cfg.Network != nil {
+		return p.cfg.Network.Listen(ctx, addr)
+	}
+	lc := net.ListenConfig{KeepAliveConfig: p.keepAlive(), Control: p.control}
+	lc.SetMultipathTCP(false)
+	return lc.Listen(ctx, "tcp", addr)
 }
 
 func (p *Provider) keepAlive() net.KeepAliveConfig {
@@ -188,7 +240,9 @@ func bare(err error) error {
 }
 
 func addrPort(a net.Addr) netip.AddrPort {
-	tcp, _ := a.(*net.TCPAddr)
-	ap := tcp.AddrPort()
+	if a == nil {
+		return netip.AddrPort{}
+	}
+	ap, _ := netip.ParseAddrPort(a.String()) // A stream with no such address has the zero one.
 	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
 }

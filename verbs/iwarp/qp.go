@@ -15,16 +15,21 @@ import (
 const ops verbs.OpSet = 1<<verbs.OpSend | 1<<verbs.OpSendWithInv | 1<<verbs.OpWrite |
 	1<<verbs.OpRead | 1<<verbs.OpReadWithInv | 1<<verbs.OpRegMR | 1<<verbs.OpLocalInv
 
-// A qp is a queue pair on one TCP connection. Mu guards what can change.
+// A qp is a queue pair on one stream. Mu guards what can change.
 type qp struct {
 	soft.QP
-	cfg  *Config
-	conn net.Conn // Connect may replace it; see redial
-	sock sock.Socket
-	tcp  sock.Segmenter // sock, if it can choose where segments start
+	cfg    *Config
+	conn   net.Conn // Connect may replace it; see redial
+	stream net.Conn // conn, or TLS on it; for the handshake
 
-	provider *Provider
-	dialed   time.Time // when conn was made
+	// These do the I/O of an open connection.
+	in  input
+	out output
+	tcp sock.Segmenter // out, if it can choose where segments start
+
+	serverName string // for TLS, on the active side
+	provider   *Provider
+	dialed     time.Time // when conn was made
 
 	request *mpaFrame // on the passive side, until it is answered
 	crc     bool      // fixed once connected
@@ -43,22 +48,38 @@ type qp struct {
 	rx receiver
 }
 
-func (p *Provider) newQP(conn net.Conn, cfg verbs.QPConfig, request *mpaFrame) *qp {
+func (p *Provider) newQP(conn, stream net.Conn, cfg verbs.QPConfig, request *mpaFrame) *qp {
 	q := &qp{cfg: &p.cfg, provider: p, request: request}
 	q.Init(p, q, cfg, ops)
 	q.Attr.Caps.MaxBundle = soft.MaxSGE
 	q.tx.quiet.L = &q.Mu
-	q.use(conn)
+	q.use(conn, stream)
 	if request != nil {
-		q.Attr.Peer = request.param()
+		q.Attr.Peer, q.Attr.TLS = request.param(), tlsState(stream)
 	}
 	return q
 }
 
-func (q *qp) use(conn net.Conn) {
-	q.conn, q.sock, q.dialed = conn, q.provider.newSocket(conn, q.cfg.NoPolling), time.Now()
-	q.tcp, _ = q.sock.(sock.Segmenter)
+func (q *qp) use(conn, stream net.Conn) {
+	q.conn, q.stream, q.dialed = conn, stream, time.Now()
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = addrPort(conn.LocalAddr()), addrPort(conn.RemoteAddr())
+}
+
+// An output takes the FPDUs. Its methods are as in sock.Socket.
+type output interface {
+	TryWrite(pieces [][]byte) (int, error)
+	io.Writer
+}
+
+// openIO takes the stream over from the handshake.
+func (q *qp) openIO() {
+	if shared, ok := q.stream.(sock.Shared); ok {
+		q.in, q.out, q.rx.shared = shared, shared, true
+		return
+	}
+	s := q.provider.newSocket(q.stream, q.cfg.NoPolling)
+	q.in, q.out = &staging{from: s}, s
+	q.tcp, _ = s.(sock.Segmenter)
 }
 
 // Info implements verbs.QP.
@@ -110,11 +131,13 @@ func (q *qp) hangUp() {
 		farewell = q.request.rejection()
 	}
 	q.tx.stalled = nil
-	established := q.tx.budget > 0
 	q.Mu.Unlock()
 
-	if established || farewell != nil {
-		linger(q.conn, farewell)
+	switch {
+	case q.out != nil:
+		linger(q.conn, q.out, farewell)
+	case farewell != nil:
+		linger(q.conn, q.stream, farewell)
 	}
 	q.conn.Close()
 }
@@ -126,10 +149,10 @@ const (
 
 var lingering atomic.Int32
 
-// linger sends farewell and a FIN, and discards input until the peer closes too.
+// linger sends farewell by out and then a FIN, and discards input until the peer closes too.
 // Closing a socket that still receives would reset the connection, and discard
 // what completed requests have left in the send buffer.
-func linger(conn net.Conn, farewell []byte) {
+func linger(conn net.Conn, out io.Writer, farewell []byte) {
 	defer lingering.Add(-1)
 	if lingering.Add(1) > maxLingering || conn.SetDeadline(time.Now().Add(lingerTime)) != nil {
 		return
@@ -140,7 +163,7 @@ func linger(conn net.Conn, farewell []byte) {
 		defer func() { <-written }()
 		go func() {
 			defer close(written)
-			_, _ = conn.Write(farewell)
+			_, _ = out.Write(farewell)
 			closeWrite(conn)
 		}()
 	} else {

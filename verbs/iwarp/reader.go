@@ -6,47 +6,40 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
-// readLoop is the connection's one reader.
-func (q *qp) readLoop() { q.readInto(new(staging), true) }
+// An input shows the bytes that have come and are not yet parsed. Its methods are as
+// in sock.Shared.
+type input interface {
+	Peek(wait, alone bool) ([]byte, error)
+	Discard(n int)
+}
 
-func (q *qp) readInto(in *staging, alive bool) {
-	delivering, parsed := false, 0
+// readLoop is the connection's one reader.
+func (q *qp) readLoop() {
+	// It also ends with Mu held if a handler ends the goroutine. Other handlers may
+	// then still be lent its input, so that buffer is left to the garbage collector.
 	defer func() {
-		if delivering { // a handler has ended the goroutine, which holds Mu
-			go q.readInto(in.without(parsed), q.Failure() == nil)
-			q.Mu.Unlock()
-		}
+		q.Mu.Unlock()
+		go q.hangUp() // which must not delay a panic
 	}()
-	for alone, paused := false, false; alive; {
-		var n int
-		var err error
-		if paused {
-			n, err = q.sock.TryRead(in.Room())
-		} else {
-			n, err = q.sock.Read(in, alone)
-		}
-		in.end += n
+	q.Mu.Lock()
+	for alone, paused := false, false; q.Failure() == nil; {
+		q.Mu.Unlock()
+		input, err := q.in.Peek(!paused, alone)
 		q.Mu.Lock()
 		q.BeginBatch()
 		q.rx.completed = false
+		parsed := 0
 		if err != nil {
 			q.Fail(q.lost(err))
 		} else {
-			parsed = q.parse(in.bytes())
+			parsed = q.parse(input)
 		}
-		delivering = true
 		paused = q.EndBatchOrPause()
-		in.consume(parsed) // only now, since the handlers were lent these bytes
-		parsed = 0
+		q.in.Discard(parsed) // only now, since the handlers were lent these bytes
 		if alone = q.Alone(); q.rx.completed && !alone && !paused {
 			q.YieldToWoken()
 		}
-		delivering = false
-		alive = q.Failure() == nil
-		q.Mu.Unlock()
 	}
-	in.consume(in.end - in.start)
-	q.hangUp()
 }
 
 // lost describes the end of the stream.
@@ -55,7 +48,7 @@ func (q *qp) lost(err error) error {
 		err = q.tx.err
 	}
 	if hungUp(err) {
-		return fmt.Errorf("iwarp: %w", verbs.ErrDisconnected)
+		return fmt.Errorf("%s: %w", q.provider.Name(), verbs.ErrDisconnected)
 	}
-	return fmt.Errorf("iwarp: lost the connection to %v: %w", q.Attr.RemoteAddr, bare(err))
+	return fmt.Errorf("%s: lost the connection to %v: %w", q.provider.Name(), q.Attr.RemoteAddr, bare(err))
 }

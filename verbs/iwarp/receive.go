@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"bytes"
 	"fmt"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -13,6 +14,11 @@ type receiver struct {
 	h      header
 	placed int
 	left   int
+
+	// raw is a copy of that header. In shared memory, the peer could change the
+	// original between two looks at it.
+	raw    [untaggedLen]byte
+	shared bool // the input is such memory
 
 	heard     bool // an FPDU has arrived
 	rtrSend   bool // the first Send is the ready-to-receive message, and takes no Receive
@@ -65,7 +71,13 @@ func (q *qp) beginSegment(b []byte) int {
 	if len(b) < 4 {
 		return 0
 	}
-	n, size := headerLen(b), fpduLen(b)
+	raw := r.raw[:]
+	if len(b) >= len(raw) {
+		r.raw = [untaggedLen]byte(b) // which takes no call
+	} else {
+		copy(raw, b)
+	}
+	n, size := headerLen(raw), fpduLen(raw)
 	switch {
 	case size < n+crcLen:
 		q.terminate(termFraming, nil, "the peer sent an FPDU too short for its header")
@@ -76,8 +88,8 @@ func (q *qp) beginSegment(b []byte) int {
 		q.terminate(termCRC, nil, "an FPDU arrived damaged")
 		return 0
 	}
-	if code := h.parse(b); code != termNone {
-		q.terminate(code, b[:n:n], "the peer sent the header %x", b[:n])
+	if code := h.parse(raw); code != termNone {
+		q.terminate(code, raw[:n], "the peer sent the header %x", raw[:n])
 		return 0
 	}
 	r.placed = 0
@@ -117,10 +129,10 @@ func (q *qp) place(p []byte, whole bool) {
 		q.tx.read(r.answered).w.Scatter(r.readOffset, p)
 		r.readOffset += len(p)
 	default:
-		if whole && r.h.last && r.sendOffset == 0 {
+		if whole = whole && r.h.last && r.sendOffset == 0; whole && !r.shared {
 			q.FillRecvInPlace(p)
 		} else {
-			q.FillRecv(r.sendOffset, p, false)
+			q.FillRecv(r.sendOffset, p, whole)
 		}
 		r.sendOffset += len(p)
 	}
@@ -232,7 +244,7 @@ func (q *qp) control(body []byte) {
 	r, h := &q.rx, &q.rx.h
 	switch {
 	case h.op == opTerminate:
-		q.terminated(parseTerminate(body))
+		q.terminated(parseTerminate(bytes.Clone(body)))
 	case h.msn != uint32(r.requested+1):
 		q.refuse(termMSN, "the peer sent Read Request %d in place of %d", h.msn, uint32(r.requested+1))
 	case h.offset != 0:

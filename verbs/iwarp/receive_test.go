@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"io"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -191,5 +193,19 @@ func TestInvalidationStopsAWriteInMidSegment(t *testing.T) {
 	must(t, qp.Close())
 	if want := append(pattern(8), make([]byte, 8)...); !bytes.Equal(target, want) || !strings.Contains(qp.Err().Error(), "invalid STag") {
 		t.Errorf("the region holds %x, and Err is %v", target, qp.Err())
+	}
+}
+
+func TestHandlerThatEndsItsGoroutineEndsTheConnection(t *testing.T) {
+	qp, remote := open(t, New(nil))
+	_, err := qp.PostRecv(&verbs.RecvWR{Done: func(*verbs.WC) { runtime.Goexit() }})
+	must(t, err)
+	qp.recv(nil)
+	qp.recv(nil)
+	remote.send(fpdu(header{op: opSend, msn: 1, last: true}, nil))
+	qp.expect(verbs.StatusFlushed)
+	qp.expect(verbs.StatusFlushed)
+	if _, err := remote.Read(make([]byte, 1)); err != io.EOF {
+		t.Errorf("the peer got %v, want the end of the stream", err)
 	}
 }

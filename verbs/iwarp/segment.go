@@ -104,7 +104,7 @@ func (q *qp) tryWrite(b *batch) (int, error) {
 	if q.tcp != nil && b.aligned() {
 		return q.tcp.TryWriteRecords(b.pieces, b.records)
 	}
-	return q.sock.TryWrite(b.pieces)
+	return q.out.TryWrite(b.pieces)
 }
 
 // writeBacklog waits until it has written all of b's backlog.
@@ -112,5 +112,5 @@ func (q *qp) writeBacklog(b *batch) (int, error) {
 	if q.tcp != nil && b.aligned() {
 		return q.tcp.WriteRecord(b.backlog)
 	}
-	return q.sock.Write(b.backlog)
+	return q.out.Write(b.backlog)
 }

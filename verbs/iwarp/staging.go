@@ -1,6 +1,10 @@
 package iwarp
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/xprtrdma/xprtrdma/internal/sock"
+)
 
 // stagingSize keeps what was read in the core's cache until it is placed.
 const stagingSize = 256 << 10
@@ -13,12 +17,25 @@ var (
 // A staging area holds the bytes that have been read and not yet parsed. It has a
 // buffer only while there are some, or while the reader is awake in a read.
 type staging struct {
+	from       sock.Socket
 	buf        *[stagingSize]byte
 	start, end int
 	parked     *[maxFPDU]byte // has the bytes in place of buf, from Park until Room
 }
 
-// Room returns the space for the next read, of which the caller adds to end what it fills.
+// Peek implements input.
+func (s *staging) Peek(wait, alone bool) (_ []byte, err error) {
+	var n int
+	if wait {
+		n, err = s.from.Read(s, alone)
+	} else {
+		n, err = s.from.TryRead(s.Room())
+	}
+	s.end += n
+	return s.bytes(), err
+}
+
+// Room returns the space for the next read.
 func (s *staging) Room() []byte {
 	switch {
 	case s.buf == nil:
@@ -41,11 +58,11 @@ func (s *staging) bytes() []byte {
 	return s.buf[s.start:s.end]
 }
 
-// consume drops n bytes, and gives up the buffer if that leaves none.
-func (s *staging) consume(n int) {
+// Discard drops n bytes, and gives up the buffer if that leaves none.
+func (s *staging) Discard(n int) {
 	if s.start += n; s.start == s.end && s.buf != nil {
 		stagingBuffers.Put(s.buf)
-		*s = staging{}
+		s.buf, s.start, s.end = nil, 0, 0
 	}
 }
 
@@ -55,21 +72,11 @@ func (s *staging) Park() {
 	if s.buf == nil {
 		return
 	}
-	var kept staging
+	kept := staging{from: s.from}
 	if s.start != s.end {
 		kept.parked = frameBuffers.Get().(*[maxFPDU]byte)
 		kept.end = copy(kept.parked[:], s.bytes())
 	}
 	stagingBuffers.Put(s.buf)
 	*s = kept
-}
-
-// without returns a new staging area with all but the first n bytes of s. It leaves
-// s's buffer to the garbage collector, since handlers may yet read it.
-func (s *staging) without(n int) *staging {
-	rest := new(staging)
-	if s.buf != nil {
-		rest.end = copy(rest.Room(), s.bytes()[n:])
-	}
-	return rest
 }

@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/lend"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
 )
@@ -157,14 +156,6 @@ func (q *qp) PostRecv(wr *verbs.RecvWR) (bad *verbs.RecvWR, err error) {
 	bad, err = q.QP.PostRecv(wr)
 	q.feedStarved()
 	return bad, err
-}
-
-// LendReceives implements lend.Lender. Lent Receives come free with no PostRecv.
-func (q *qp) LendReceives(depth, size int, done lend.Handler) bool {
-	return q.QP.LendReceives(depth, size, func(wc *verbs.WC, msg []byte) {
-		q.feedStarved()
-		done(wc, msg)
-	})
 }
 
 // feedStarved wakes the peer's Send, if one waits for a Receive.

@@ -3,7 +3,6 @@ package provider
 import (
 	"context"
 
-	"github.com/xprtrdma/xprtrdma/internal/lend"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -25,11 +24,6 @@ type notedQP struct {
 }
 
 func (q notedQP) Info() verbs.Info { return q.note.addTo(q.QP.Info()) }
-
-// LendReceives implements lend.Lender.
-func (q notedQP) LendReceives(depth, size int, done lend.Handler) bool {
-	return lend.Receives(q.QP, depth, size, done)
-}
 
 type notedListener struct {
 	verbs.Listener

@@ -7,6 +7,8 @@ package provider
 
 import (
 	"context"
+	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -17,6 +19,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/verbs/internal/dial"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
+	"github.com/xprtrdma/xprtrdma/verbs/shm"
 )
 
 // Config holds the settings most often changed. A provider ignores those that do
@@ -57,17 +60,29 @@ type Config struct {
 	// NoGSO makes roce send its packets one by one, without the kernel's
 	// segmentation offload.
 	NoGSO bool
+
+	// TLS puts iwarp inside TLS; see [iwarp.Config.TLS]. No other provider has
+	// TLS, so with it "auto" means "iwarp", and the other names are refused.
+	TLS *tls.Config
 }
 
 // Names lists the names that [New] takes.
-func Names() []string { return []string{"auto", "roce", "iwarp", "ibv"} }
+func Names() []string { return []string{"auto", "roce", "iwarp", "shm", "ibv"} }
 
-// New returns the provider called name: "auto", "roce", "iwarp" or "ibv". An
+// New returns the provider called name: "auto", "roce", "iwarp", "shm" or "ibv". An
 // empty name means "auto", and cfg may be nil. New touches no device or socket,
 // so a provider that cannot work on this host says so in Resolve and Listen.
 func New(name string, cfg *Config) (verbs.Provider, error) {
 	if cfg == nil {
 		cfg = new(Config)
+	}
+	if cfg.TLS != nil {
+		switch name {
+		case "auto", "":
+			name = "iwarp"
+		case "roce", "ibv", "shm":
+			return nil, fmt.Errorf("%w: the %s provider has no TLS; use iwarp", errors.ErrUnsupported, name)
+		}
 	}
 	switch name {
 	case "auto", "":
@@ -76,10 +91,12 @@ func New(name string, cfg *Config) (verbs.Provider, error) {
 		return cfg.roce(), nil
 	case "iwarp":
 		return cfg.iwarp(), nil
+	case "shm":
+		return shm.New(&shm.Config{NoPolling: cfg.NoPolling}), nil
 	case "ibv":
 		return cfg.ibv(), nil
 	}
-	return nil, fmt.Errorf("unknown provider %+q: the providers are auto, roce, iwarp and ibv", name)
+	return nil, fmt.Errorf("unknown provider %+q: the providers are auto, roce, iwarp, shm and ibv", name)
 }
 
 // Auto returns the provider "auto" with the default settings.
@@ -110,7 +127,7 @@ func (c *Config) roce() *roce.Provider {
 }
 
 func (c *Config) iwarp() *iwarp.Provider {
-	return iwarp.New(&iwarp.Config{Source: c.Source, NoPolling: c.NoPolling, CRC: c.CRC, SegmentSize: c.SegmentSize})
+	return iwarp.New(&iwarp.Config{Source: c.Source, NoPolling: c.NoPolling, CRC: c.CRC, SegmentSize: c.SegmentSize, TLS: c.TLS})
 }
 
 func (c *Config) ibv() *ibv.Provider {

@@ -3,6 +3,7 @@ package provider
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -31,7 +32,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestNew(t *testing.T) {
-	for _, name := range []string{"auto", "roce", "iwarp", "ibv"} {
+	for _, name := range Names() {
 		if p, err := New(name, nil); err != nil || p.Name() != name {
 			t.Errorf("New(%q) = %v, %v", name, p, err)
 		}
@@ -48,6 +49,9 @@ func TestEverySettingIsPassedOn(t *testing.T) {
 		TrafficClass: 104, MTU: 512, ACKTimeout: time.Second, SegmentSize: 1000, NoGSO: true,
 	}
 	for field, want := range reflect.ValueOf(cfg).Fields() {
+		if field.Name == "TLS" { // It is copied; see TestTLSIsNeverDropped.
+			continue
+		}
 		takers := 0
 		for _, p := range []verbs.Provider{cfg.roce(), cfg.iwarp(), cfg.ibv()} {
 			got := reflect.ValueOf(p).Elem().FieldByName("cfg").FieldByName(field.Name)
@@ -286,5 +290,17 @@ func TestAutoSaysWhetherItListensByRoCE(t *testing.T) {
 			t.Errorf("%s with the note %q, want iwarp and %q", info.Provider.Name(), info.Note, want)
 		}
 		l.Close()
+	}
+}
+
+func TestTLSIsNeverDropped(t *testing.T) {
+	for _, name := range Names() {
+		p, err := New(name, &Config{TLS: new(tls.Config)})
+		if err == nil {
+			_, err = p.Listen(t.Context(), "127.0.0.1:0")
+		}
+		if !errors.Is(err, errors.ErrUnsupported) && !strings.Contains(fmt.Sprint(err), "iwarp: a listener with TLS needs a certificate") {
+			t.Errorf("%s gives %v", name, err)
+		}
 	}
 }

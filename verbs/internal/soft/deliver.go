@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -54,9 +55,9 @@ func (q *QP) BeginBatch() {
 
 // EndBatch runs the handlers and then writes, dropping Mu to do so.
 //
-// A handler may end the goroutine with runtime.Goexit. Another goroutine then
-// finishes the delivery, and the caller's deferred calls run with Mu held. They
-// must drop it, and start a new reader.
+// A handler may end the goroutine with runtime.Goexit. The queue pair then fails,
+// and another goroutine finishes the delivery. The caller's deferred calls run with
+// Mu held, and must drop it.
 func (q *QP) EndBatch() { q.endBatch(false) }
 
 // EndBatchOrPause is EndBatch for a reader that can read without waiting. Handlers
@@ -164,12 +165,16 @@ func (q *QP) runHandlers() {
 	}
 }
 
+var errHandlerExited = errors.New("a completion handler ended its goroutine")
+
 // handOver does nothing unless a handler of batch has ended the goroutine. It
-// then starts another for the rest, and takes Mu again as the callers expect.
+// then ends the connection, starts another goroutine for the remaining handlers, and
+// takes Mu again as the callers expect.
 func (q *QP) handOver(batch []completion) {
 	if c := &q.cq; c.started > 0 {
 		q.Mu.Lock()
 		c.pending, c.started = slices.Concat(batch[c.started:], c.pending), 0
+		q.Fail(errHandlerExited)
 		go c.run()
 	}
 }

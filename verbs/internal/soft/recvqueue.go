@@ -3,7 +3,6 @@ package soft
 import (
 	"sync"
 
-	"github.com/xprtrdma/xprtrdma/internal/lend"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -13,9 +12,9 @@ type recvWQE struct {
 	buf  []byte
 }
 
-// lentReceives stand in for the receive queue once LendReceives has been called.
+// lentReceives stand in for the receive queue where QPConfig.Lent is set.
 type lentReceives struct {
-	done        lend.Handler // nil if the user posts its own Receives
+	done        func(*verbs.WC, []byte) // nil if the user posts its own Receives
 	depth, size int
 	used        int    // Receives whose completions wait to be delivered
 	lastID      uint32 // from 1 to depth
@@ -34,14 +33,6 @@ func newLoan() any { return new(loan) }
 // Most messages of a batch share one loan, which saves work. One that comes in
 // pieces has a smaller loan of its own, since a peer can keep that for as long as it likes.
 var batchLoans, messageLoans = sync.Pool{New: newLoan}, sync.Pool{New: newLoan}
-
-// LendReceives implements lend.Lender.
-func (q *QP) LendReceives(depth, size int, done lend.Handler) bool {
-	q.Mu.Lock()
-	defer q.Mu.Unlock()
-	q.lent = lentReceives{done: done, depth: depth, size: size}
-	return true
-}
 
 // RecvRoom returns the size of the oldest Receive, if one is posted.
 func (q *QP) RecvRoom() (size int, ok bool) {
@@ -144,7 +135,7 @@ func (q *QP) FailRecv(status verbs.Status) {
 }
 
 func (q *QP) flushReceives(opened bool) {
-	if q.lent.done != nil && (opened || !q.Attr.Caps.Lends) {
+	if q.lent.done != nil && opened {
 		q.FailRecv(verbs.StatusFlushed)
 	}
 	for q.rq.len() > 0 {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/tlsconf"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
 )
@@ -109,7 +110,7 @@ func (q *qp) initiate(ctx context.Context, param verbs.ConnParam) (terms, error)
 	case hungUp(err) && q.cfg.TLS != nil:
 		return t, fmt.Errorf("%w during the handshake; it may not use TLS, and nothing is sent without", verbs.ErrDisconnected)
 	case err != nil && q.cfg.TLS != nil:
-		return t, explainTLS(err)
+		return t, tlsconf.Explain(err)
 	case hungUp(err):
 		return t, fmt.Errorf("%w without an MPA reply; %s", verbs.ErrDisconnected, portHint)
 	case err != nil:

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/tlsconf"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/backlog"
 )
@@ -54,7 +55,7 @@ func (p *Provider) Listen(ctx context.Context, addr string) (verbs.Listener, err
 	if p.cfgErr != nil {
 		return nil, p.cfgErr
 	}
-	if p.cfg.TLS != nil && !hasCertificate(p.cfg.TLS) {
+	if p.cfg.TLS != nil && !tlsconf.HasCertificate(p.cfg.TLS) {
 		return nil, fmt.Errorf("%s: %w", p.Name(), errNoCertificate)
 	}
 	streams, err := p.listen(ctx, addr)
@@ -179,7 +180,7 @@ func (l *listener) readRequest(r *connRequest) (err error) {
 	if cfg := l.p.cfg.TLS; cfg != nil {
 		if r.stream, err = acceptTLS(r.conn, cfg); err != nil {
 			if !hungUp(err) && !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, net.ErrClosed) {
-				l.queue.Warn(fmt.Errorf("%s: no TLS handshake with %v: %w", l.p.Name(), r.conn.RemoteAddr(), explainTLS(err)))
+				l.queue.Warn(fmt.Errorf("%s: no TLS handshake with %v: %w", l.p.Name(), r.conn.RemoteAddr(), tlsconf.Explain(err)))
 			}
 			return err
 		}

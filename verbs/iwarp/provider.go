@@ -24,6 +24,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/sock"
+	"github.com/xprtrdma/xprtrdma/internal/tlsconf"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/backlog"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/soft"
@@ -108,7 +109,7 @@ func (c *Config) complete() error {
 		return errors.New("iwarp: Config.TLS.MaxVersion is below TLS 1.3, which is the only version in use")
 	}
 	if c.TLS != nil {
-		c.TLS = ownTLS(c.TLS)
+		c.TLS = tlsconf.Own(c.TLS, alpn)
 	}
 	c.Revision = cmp.Or(c.Revision, 2)
 	c.SegmentSize &^= 3

@@ -2,7 +2,6 @@ package iwarp
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -29,27 +28,6 @@ var (
 
 	errNoCertificate = errors.New("a listener with TLS needs a certificate and its key")
 )
-
-// ownTLS returns a copy of the user's settings with those that are not theirs to choose.
-func ownTLS(user *tls.Config) *tls.Config {
-	c := user.Clone()
-	c.MinVersion, c.NextProtos = tls.VersionTLS13, []string{alpn}
-	c.DynamicRecordSizingDisabled = true
-	if get := c.GetConfigForClient; get != nil {
-		c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-			other, err := get(hello)
-			if other == nil {
-				return nil, err
-			}
-			return ownTLS(other), err
-		}
-	}
-	return c
-}
-
-func hasCertificate(c *tls.Config) bool {
-	return len(c.Certificates) > 0 || c.GetCertificate != nil || c.GetConfigForClient != nil
-}
 
 func handshakeTLS(c *tls.Conn) error {
 	if err := c.Handshake(); err != nil {
@@ -89,28 +67,4 @@ func tlsState(stream net.Conn) *tls.ConnectionState {
 		return new(c.ConnectionState())
 	}
 	return nil
-}
-
-// explainTLS adds the cure to an error from a TLS handshake, or from the first read
-// after one, which is when a client learns that its certificate was refused.
-func explainTLS(err error) error {
-	op, _ := errors.AsType[*net.OpError](err)
-	invalid, isInvalid := errors.AsType[x509.CertificateInvalidError](err)
-	cure := ""
-	switch {
-	case errors.As(err, new(x509.UnknownAuthorityError)):
-		cure = "add the certificate of the peer's authority to those that are trusted here"
-	case errors.As(err, new(x509.HostnameError)):
-		cure = "dial a name that the certificate has, or give that as the server's name"
-	case isInvalid && invalid.Reason == x509.Expired:
-		cure = "renew the certificate, or set the clock"
-	case errors.As(err, new(tls.RecordHeaderError)):
-		cure = "the peer does not speak TLS on that port"
-	case op != nil && op.Op == "remote error":
-		return fmt.Errorf("%w: %w; check that it serves iWARP inside TLS, and that each end has a certificate that the other trusts",
-			verbs.ErrRejected, op.Err)
-	default:
-		return bare(err)
-	}
-	return fmt.Errorf("%w; %s", err, cure)
 }

@@ -204,15 +204,15 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 		return contextError(ctx)
 	}
 	xid := word(call.Msg)
-	record := c.observer.Call(ctx, call.Msg, size.Call)
 	r := c.newRPC(xid)
 	if r == nil {
 		err = fmt.Errorf("%w: %#x", ErrXIDInUse, xid)
-		record.End(err)
+		c.observer.Call(ctx, call.Msg, size.Call).End(err)
 		return err
 	}
 	r.ctx, r.call, r.size, r.deadline = ctx, call, size, call.Deadline
-	r.done, r.sleeper, r.record = done, s, record
+	r.done, r.sleeper = done, s
+	r.note.Call(ctx, c.observer, call.Msg, size.Call)
 
 	var w clientWork
 	if cc := c.lockConnFor(r); cc != nil {
@@ -225,7 +225,7 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 			return nil
 		}
 	} else if err = c.enqueue(r, &w); err != nil {
-		record.End(err)
+		r.note.End(err)
 		c.recycle(r)
 	}
 	c.runOffCaller(&w)

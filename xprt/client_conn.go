@@ -321,7 +321,7 @@ func (cc *clientConn) settle(r *rpc) {
 		size += len(p)
 	}
 	cc.counters.N[observe.BytesReceived] += uint64(size)
-	r.record.Replied(reply.Msg, size)
+	r.note.Replied(reply.Msg, size)
 	cc.end(r, reply, nil)
 }
 
@@ -348,6 +348,7 @@ func (cc *clientConn) end(r *rpc, reply *Reply, err error) {
 // sendElsewhere puts a call, whose buffers the peer cannot reach, back in the
 // Client's queue.
 func (cc *clientConn) sendElsewhere(r *rpc) {
+	r.note.Leaving()
 	cc.leave(r)
 	cc.mu.Work.again.PushBack(&r.Entry)
 }

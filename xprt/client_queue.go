@@ -123,7 +123,7 @@ func (c *Client) mayWait(r *rpc, now time.Time) error {
 
 func (c *Client) beginWait(r *rpc, now time.Time) {
 	r.queuedAt, r.waitedForConn = now, len(c.active()) == 0
-	r.record.Await(trace.ForCredit)
+	r.note.Await(trace.ForCredit)
 	c.queue.add(r)
 	c.waiters.Add(1)
 	c.armWatchdog()
@@ -137,7 +137,7 @@ func (c *Client) dequeue(r *rpc, now time.Time) {
 	r.waited += wait
 	c.counters.N[observe.CreditWaits]++
 	c.counters.N[observe.CreditWaitNanos] += uint64(wait)
-	r.record.Waited(wait)
+	r.note.Waited(wait)
 }
 
 // giveUpWaiting ends a waiting call that was cancelled or has expired.

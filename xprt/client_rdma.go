@@ -141,7 +141,7 @@ func (w *rdmaWire) handshake(ctx context.Context, qp verbs.QP) (err error) {
 		Zeroed:  bufpool.New(provider, maxIdleBytes).Within(&idleBuffers),
 	}
 	cc.wire, w.pulse.alarm.Ring = w, w.onPulse
-	w.init(rdmaSide{cc, w}, &cc.connLife, qp, &cc.counters, w.chunks.Buffers)
+	w.init(rdmaSide{cc, w}, &cc.connLife, qp, &cc.mu, &cc.counters, w.chunks.Buffers)
 
 	cc.credits = 1 // until the first reply (RFC 8166, 3.3.3)
 	cc.maxCredits = min(cfg.Credits, w.info.Caps.RecvDepth-w.reserved)
@@ -211,13 +211,13 @@ func (w *rdmaWire) send(r *rpc) {
 	case rpcrdma.MinHeaderLen+r.size.Call > min(w.inlineSend, maxLockedCopy):
 	case !w.chunks.ReplyFitsInline(r.size, len(r.call.Sinks), r.offer.BestSend):
 	default: // The call is small, and there is nothing to do with the lock dropped.
-		if r.record.Traced() {
-			r.record.Mapping()
+		if r.note.Traced() {
+			r.note.Mapping()
 		}
 		w.post(r)
 		return
 	}
-	r.record.Mapping()
+	r.note.Mapping()
 	r.owner, r.offer.Conn, r.offer.Hints = w, &w.chunks, verbs.MayCopy|verbs.NoWait
 	switch {
 	case !cc.prepare(r, (*rpc).signAndMarshal):
@@ -291,7 +291,7 @@ func (w *rdmaWire) marshal(r *rpc) error {
 		if err != nil {
 			return fmt.Errorf("allocating a send buffer: %w", err)
 		}
-		r.message = w.appendTrailer(rpcmsg.AppendWhole(h.Append(b[:0]), msg, payloads), r.record)
+		r.message = w.appendTrailer(rpcmsg.AppendWhole(h.Append(b[:0]), msg, payloads), r.note.Record)
 	}
 	return nil
 }
@@ -337,11 +337,11 @@ func (w *rdmaWire) post(r *rpc) {
 		cc.end(r, nil, err)
 		return
 	}
-	r.record.Sending(w.trace, kinds)
+	r.note.Sending(w.trace, kinds)
 	cc.noteSent(r)
 	send.Call = true
 	if kinds == 0 {
-		w.sq.Push(send, r.record)
+		w.sq.Push(send, r.note.Pushing(&send.Trace, send.CID))
 		w.sq.Post()
 		return
 	}
@@ -349,7 +349,7 @@ func (w *rdmaWire) post(r *rpc) {
 	r.keys = r.offer.MRs.Len()
 	w.keys += r.keys
 	cc.counters.N[observe.RegMR] += uint64(r.keys)
-	w.sq.For(r.record, &r.offer.MRs, trace.FastReg, send)
+	w.sq.For(r.note.Record, &r.offer.MRs, trace.FastReg, send)
 	_, _ = w.sq.PostSend(r.offer.MRs.Register(&send.SendWR)) // A failure ends the connection.
 }
 
@@ -360,7 +360,7 @@ func (w *rdmaWire) newCallSend(r *rpc) (*sendq.Request, error) {
 		return w.sq.NewSendOf(b), nil
 	}
 	msg, payloads, size := r.inlinePart()
-	return w.newSend(r.record, r.offer.Header, msg, payloads, size)
+	return w.newSend(r.note.Record, r.offer.Header, msg, payloads, size)
 }
 
 // free gives back the MRs and buffers of a call that has left the connection. No lock is held.
@@ -453,7 +453,7 @@ func (w *rdmaWire) answer(r *rpc, reply *Reply, parseErr error, wc *verbs.WC) (k
 	if r.state == abandoned {
 		w.traceAside(wc)
 	} else {
-		w.traceReceive(r.record, wc)
+		r.note.Received(w.trace, wc)
 	}
 	if wc.Flags&verbs.WithInv != 0 {
 		before := r.offer.MRs.Len()
@@ -518,9 +518,9 @@ func (w *rdmaWire) beginUnmap(r *rpc, last trace.Kind) bool {
 	if w.ended() {
 		return false
 	}
-	r.record.Await(trace.ForInvalidation)
+	r.note.Await(trace.ForInvalidation)
 	w.cc.counters.N[observe.LocalInv] += uint64(r.offer.MRs.Len())
-	w.sq.For(r.record, &r.offer.MRs, last, nil)
+	w.sq.For(r.note.Record, &r.offer.MRs, last, nil)
 	return true
 }
 
@@ -619,9 +619,6 @@ func (w *rdmaWire) closePools() {
 }
 
 func (w *rdmaWire) addTo(s *observe.Counters) {
-	if w.state != closed {
-		s.AddWire(w.qp.Info())
-	}
 	mrs, inUse := w.chunks.MRs.Size()
 	s.N[observe.MRs] += uint64(mrs)
 	s.N[observe.MRsInUse] += uint64(inUse)

@@ -49,7 +49,7 @@ type rpc struct {
 	deadline time.Time // Call.Deadline, until the call is cancelled
 	done     func(*Reply, error)
 	sleeper  *sleeper // nil for a call from Start
-	record   *observe.Record
+	note     observe.Note
 
 	queuedAt      time.Time
 	waited        time.Duration // in the queue, in all
@@ -146,9 +146,9 @@ func (c *Client) recycle(r *rpc) {
 	if r.holdsXID {
 		c.xids.Release(r.XID)
 	}
-	kept := r.kept
+	kept, note := r.kept, r.note
 	*r = rpc{}
-	r.kept = kept
+	r.kept, r.note = kept, note
 	c.rpcs.Put(r)
 }
 
@@ -166,8 +166,8 @@ func (r *rpc) end(reply *Reply, err error, counters *observe.Counters, w *client
 			r.settled = r.call.Settled
 		}
 	}
-	r.record.End(err)
-	r.reply, r.err, r.record = reply, err, nil
+	r.note.End(err)
+	r.reply, r.err = reply, err
 	w.ended.PushBack(&r.Entry)
 }
 

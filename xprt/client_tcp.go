@@ -69,7 +69,6 @@ type tcpWire struct {
 	reader    sync.WaitGroup
 	cause     error // why it failed
 	unflushed bool
-	counted   bool // the connection's counters have what the system has counted
 }
 
 func openTCP(c *Client, conn net.Conn) *clientConn {
@@ -85,7 +84,7 @@ func openTCP(c *Client, conn net.Conn) *clientConn {
 	cc.wire, cc.onStream = w, true
 	cc.port, cc.remote = w.local.Port(), tcp.AddrPort(conn.RemoteAddr())
 	cc.credits, cc.maxCredits = cfg.Credits, cfg.Credits
-	cc.trace = cc.observer.OpenTCP(conn)
+	cc.trace = cc.observer.OpenTCP(conn, &cc.mu)
 	return cc
 }
 
@@ -123,7 +122,7 @@ func (w *tcpWire) send(r *rpc) {
 	}
 	w.unflushed = true
 	r.port, r.sentAt = cc.port, time.Now()
-	r.record.Sending(cc.trace, 0)
+	r.note.Sending(cc.trace, 0)
 	cc.noteSent(r)
 }
 
@@ -284,8 +283,7 @@ func (w *tcpWire) supervise(time.Duration) {
 
 func (w *tcpWire) close() error {
 	w.cc.mu.Lock()
-	w.cc.counters.AddWire(w.connInfo(0).Verbs) // while the system can still tell
-	w.counted = true
+	w.cc.trace.ReadNetwork() // while the system can still tell
 	w.cc.mu.UnlockWithNoWork()
 	_ = w.conn.Close() // the cause below is the error that matters
 	w.reader.Wait()
@@ -307,8 +305,4 @@ func (w *tcpWire) connInfo(credits int) ConnInfo {
 	return ConnInfo{Verbs: info, Credits: credits}
 }
 
-func (w *tcpWire) addTo(s *observe.Counters) {
-	if !w.counted {
-		s.AddWire(w.connInfo(0).Verbs)
-	}
-}
+func (w *tcpWire) addTo(*observe.Counters) {}

@@ -119,10 +119,10 @@ type endpointOwner interface {
 }
 
 // init runs the application's sampler, so no lock may be held.
-func (e *endpoint) init(owner endpointOwner, life *connLife, qp verbs.QP, counters *observe.Counters, pool *bufpool.Pool) {
+func (e *endpoint) init(owner endpointOwner, life *connLife, qp verbs.QP, lock observe.Locker, counters *observe.Counters, pool *bufpool.Pool) {
 	e.owner, e.connLife = owner, life
 	e.qp, e.info = qp, qp.Info()
-	e.remote, e.trace = e.info.RemoteAddr, e.observer.Open(e.info, counters)
+	e.remote, e.trace = e.info.RemoteAddr, e.observer.Open(qp, lock, counters)
 	if e.info.Caps.Lends {
 		e.receives = e.info.Caps.RecvDepth
 	}
@@ -235,7 +235,6 @@ func (e *endpoint) release(cause error) {
 		e.info.Provider.Free(slab)
 	}
 	e.slabs = nil
-	e.trace.AddWire(e.qp.Info())
 	e.closedFor(cause, errors.Is(cause, verbs.ErrDisconnected))
 }
 

@@ -3,7 +3,6 @@ package xprt
 import (
 	"fmt"
 
-	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
@@ -74,12 +73,9 @@ func (e *endpoint) receiveFailed(wc *verbs.WC) {
 	}
 }
 
-// aReceive describes every Receive, since its completion says the rest.
-var aReceive = trace.Completion{Kind: trace.Receive}
-
 // traceReceive counts and traces a Receive that brought a call or its reply.
 func (e *endpoint) traceReceive(record *observe.Record, wc *verbs.WC) {
-	e.trace.Completion(record, &aReceive, wc)
+	e.trace.Received(record, wc)
 }
 
 // traceAside is traceReceive for a Receive that belongs to no call.

@@ -39,6 +39,7 @@ type serverCall struct {
 	unplaced    []Payload      // the reply's payloads that have no Write chunk
 	held        [][]byte       // the buffers that Get has handed out
 
+	note observe.Note
 	serverCallState
 }
 
@@ -55,8 +56,6 @@ type serverCallState struct {
 	pulled   []byte // the buffer that all the Read chunks go to
 	memory   budget.Claim
 	advanced bool // need came from the connection's advance, and memory is not used
-
-	record *observe.Record
 }
 
 // A callStep says what a call does next, when a worker or a completion resumes it.
@@ -99,7 +98,7 @@ func (s *serverCall) reserve() {
 	}
 	s.step = stepPull
 	if !s.advanced {
-		s.record.Await(trace.ForMemory)
+		s.note.Await(trace.ForMemory)
 		if !c.account.Reserve(&s.memory, s.needs.Memory, s) {
 			return
 		}
@@ -174,7 +173,7 @@ func (s *serverCall) dispatch(onReader bool) {
 	server := s.conn.server
 	s.step = stepServe
 	if s.needs.Memory > 0 {
-		s.record.Await(trace.ForHandler)
+		s.note.Await(trace.ForHandler)
 	}
 	inline, ok := contain.Inline(server.inline, s.req.Msg, func(err error) {
 		server.observer.Log(slog.LevelError, "Inline panicked", s.conn.peer(), slog.String("cause", err.Error()))
@@ -194,10 +193,10 @@ func (s *serverCall) serve(onReader bool) {
 		o.WaitBacklog(c.ctx)
 	}
 	s.resp.Msg, s.resp.Payloads, s.resp.Memory = s.msg, s.results, s
-	s.record.Handling(onReader)
-	runHandler(s.record.Context(c.handlerCtx), c.server.Handler, &s.req, &s.resp, o, func(size int64, err error) {
+	s.note.Handling(onReader)
+	runHandler(s.note.Context(c.handlerCtx), c.server.Handler, &s.req, &s.resp, o, func(size int64, err error) {
 		s.err = err
-		s.record.Replied(s.resp.Msg, int(size))
+		s.note.Replied(s.resp.Msg, int(size))
 		s.growBuffers()
 		s.reply(size, !onReader)
 	})
@@ -252,11 +251,12 @@ func (s *serverCall) settle() {
 		counters.N[observe.Errors]++
 	}
 	if wait := s.memory.Waited(); wait > 0 {
-		s.record.Waited(wait)
+		s.note.Waited(wait)
 		counters.N[observe.CreditWaits]++
 		counters.N[observe.CreditWaitNanos] += uint64(wait)
 	}
-	if s.resp.Done == nil && len(s.held) == 0 && s.pulled == nil && !s.memory.Active() && s.record == nil && s.conn.state != closed {
+	s.note.EndIfBrief(s.err)
+	if s.resp.Done == nil && len(s.held) == 0 && s.pulled == nil && !s.memory.Active() && s.note.Record == nil && s.conn.state != closed {
 		s.recycle() // This spares a small call a second turn at the lock.
 		return
 	}
@@ -283,7 +283,7 @@ func (s *serverCall) release() {
 		c.pool.Retire(s.pulled)
 	}
 	s.memory.Release()
-	s.record.End(s.err)
+	s.note.End(s.err)
 
 	c.mu.Lock()
 	s.recycle()

@@ -97,7 +97,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	c.ctx, c.life.observer, c.stalls.alarm.Ring = ctx, s.observer, c.checkStall
 	c.spare = c.newCall()
 	c.lastXID.Store(rand.Uint32())
-	c.init(serverSide{c}, &c.life, qp, &c.counters, pool)
+	c.init(serverSide{c}, &c.life, qp, &c.mu, &c.counters, pool)
 	c.handlerCtx = c.trace.HandlerContext(ctx)
 	if err := c.handshake(peer.Peer); err != nil {
 		qp.Disconnect(err)
@@ -237,7 +237,6 @@ func (c *ServerConn) addTo(sum *observe.Counters) (unspent int64) {
 	sum.Add(&c.counters)
 	sum.N[observe.InFlight] += uint64(c.unanswered)
 	if c.state != closed {
-		sum.AddWire(c.qp.Info())
 		sum.N[observe.Connections]++
 		sum.N[observe.Credits] += uint64(c.grant.Credits)
 	}
@@ -268,13 +267,13 @@ func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	}
 
 	// A long call's procedure is not known yet, so assemble names it.
-	call.record = c.trace.Serve(h.XID, call.req.Msg, call.needs.Size, call.needs.Kinds, trailer)
+	call.note.Serve(c.trace, h.XID, call.req.Msg, call.needs.Size, call.needs.Kinds, trailer)
 	c.mu.Lock()
 	c.sq.BeginCompletion(wc)
-	c.traceReceive(call.record, wc)
+	call.note.Received(c.trace, wc)
 	c.repost(wr)
 	if !c.takeCredit() {
-		call.record.End(call.connLost())
+		call.note.End(call.connLost())
 		c.unlockAndRun(false)
 		call.reset()
 		return

@@ -91,7 +91,7 @@ func (s *serverCall) post(size int64) (lent bool) {
 		c.beginIO()
 	}
 	c.counters.N[observe.BytesSent] += uint64(size)
-	c.sq.Push(send, s.record)
+	c.sq.Push(send, s.note.Pushing(&send.Trace, send.CID))
 	c.sq.Post()
 	return lent
 }
@@ -112,7 +112,7 @@ func (s *serverCall) refuse(cause error) {
 		c.fail(err)
 		return
 	}
-	c.sq.Push(send, s.record)
+	c.sq.Push(send, s.note.Pushing(&send.Trace, send.CID))
 	c.sq.Post()
 }
 

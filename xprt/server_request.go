@@ -54,7 +54,7 @@ func (s *serverCall) pull(onReader bool) {
 		s.fail(s.connLost())
 		return
 	}
-	s.record.Await(trace.ForRead)
+	s.note.Await(trace.ForRead)
 	var read *sendq.Request
 	rest := s.pulled
 	for _, seg := range s.header.Reads {
@@ -75,7 +75,7 @@ func (s *serverCall) transfer(op verbs.Opcode, kind trace.Kind, key uint32, addr
 	r.RemoteKey, r.RemoteAddr, r.Trace.RKey = key, addr, key
 	r.SetBuffer(buf)
 	r.Early = op == verbs.OpWrite && len(buf) <= s.conn.info.Caps.GroupedWrite
-	s.conn.sq.Push(r, s.record)
+	s.conn.sq.Push(r, s.note.Record)
 	return r
 }
 
@@ -88,7 +88,7 @@ func (s *serverCall) assemble() error {
 		if !rpcmsg.Is(s.req.Msg, s.header.XID, rpcmsg.TypeCall) {
 			return chunks.ErrNotCall
 		}
-		s.record.Name(s.req.Msg)
+		s.note.Name(s.req.Msg)
 	}
 	for i := range s.payloads {
 		n, size := chunks.FirstRead(reads)

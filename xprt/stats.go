@@ -65,12 +65,12 @@ func statsOf(c *observe.Counters, o *observe.Observer) Stats {
 		RegMR: c.N[observe.RegMR], LocalInv: c.N[observe.LocalInv], RemoteInv: c.N[observe.RemoteInv],
 		CreditWaits: c.N[observe.CreditWaits], CreditWait: time.Duration(c.N[observe.CreditWaitNanos]),
 		Reconnects: c.N[observe.Reconnects], Resends: c.N[observe.Resends], Refused: c.N[observe.Refused],
-		Retransmits: c.N[observe.Retransmits], SocketDrops: c.N[observe.SocketDrops],
 		Connections: int(c.N[observe.Connections]), Credits: int(c.N[observe.Credits]), InFlight: int(c.N[observe.InFlight]),
 		MRs: int(c.N[observe.MRs]), MRsInUse: int(c.N[observe.MRsInUse]), Memory: int64(c.N[observe.Memory]),
 	}
 	if o != nil {
 		s.TelemetryDropped = o.Dropped()
+		s.Retransmits, s.SocketDrops = o.Network()
 	}
 	for outcome, n := range c.Completions {
 		s.Completions += n

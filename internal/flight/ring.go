@@ -96,30 +96,40 @@ func (r *Ring[Record, Completion]) Slow() time.Duration { return r.slow }
 // Add copies an entry and its other work requests into a lane. Requests that one
 // block cannot hold go to entries that have no call.
 func (r *Ring[Record, Completion]) Add(lane uint16, source Source[Record, Completion], e *Entry, others []Completion) {
-	if len(others) > blockRequests {
-		r.Add(lane, source, e, others[:blockRequests])
-		r.Add(lane, source, &noCall, others[blockRequests:])
-		return
-	}
-	current := &r.lanes[int(lane)%len(r.lanes)]
-	b := current.Load()
-	for ; ; b = r.replace(current, b) {
-		if b == nil {
-			continue
-		}
-		b.mu.Lock()
-		if b.entries < len(b.slots) && b.taken+len(others) <= blockRequests {
-			break
-		}
-		b.mu.Unlock()
-	}
-	s := &b.slots[b.entries]
-	s.source, s.others, s.entry = source, len(others), *e
+	n := min(len(others), blockRequests)
+	b := r.lockRoom(lane, n)
+	b.slots[b.entries] = slot[Record, Completion]{source, n, *e}
 	b.entries++
-	if len(others) > 0 {
-		b.taken += copy(b.others[b.taken:], others)
-	}
+	b.taken += copy(b.others[b.taken:], others[:n])
 	b.mu.Unlock()
+	if n < len(others) {
+		r.Add(lane, source, &noCall, others[n:])
+	}
+}
+
+// AddBrief is Add for an entry that has no other requests.
+func (r *Ring[Record, Completion]) AddBrief(lane uint16, source Source[Record, Completion], e *Entry) {
+	b := r.lockRoom(lane, 0)
+	s := &b.slots[b.entries]
+	s.source, s.entry = source, *e
+	b.entries++
+	b.mu.Unlock()
+}
+
+// lockRoom locks and returns the lane's block, which has room for an entry and its requests.
+func (r *Ring[Record, Completion]) lockRoom(lane uint16, requests int) *block[Record, Completion] {
+	current := &r.lanes[lane%uint16(len(r.lanes))]
+	for {
+		b := current.Load()
+		if b != nil {
+			b.mu.Lock()
+			if b.entries < len(b.slots) && b.taken+requests <= blockRequests {
+				return b
+			}
+			b.mu.Unlock()
+		}
+		r.replace(current, b)
+	}
 }
 
 // AddAlone adds a work request that belongs to no call.
@@ -130,12 +140,12 @@ func (r *Ring[Record, Completion]) AddAlone(lane uint16, source Source[Record, C
 var noCall Entry
 
 // replace empties the oldest block and gives it to a lane whose own is full, or
-// that has none yet. It returns the lane's block.
-func (r *Ring[Record, Completion]) replace(lane *atomic.Pointer[block[Record, Completion]], full *block[Record, Completion]) *block[Record, Completion] {
+// that has none yet.
+func (r *Ring[Record, Completion]) replace(lane *atomic.Pointer[block[Record, Completion]], full *block[Record, Completion]) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if b := lane.Load(); b != full {
-		return b // Another connection of the lane was first.
+	if lane.Load() != full {
+		return // Another connection of the lane was first.
 	}
 	b := r.full[r.oldest]
 	if full == nil {
@@ -154,7 +164,6 @@ func (r *Ring[Record, Completion]) replace(lane *atomic.Pointer[block[Record, Co
 	b.entries, b.taken = 0, 0
 	b.mu.Unlock()
 	lane.Store(b)
-	return b
 }
 
 // Records returns the entries whose source is wanted, in no order.

@@ -124,7 +124,7 @@ func (k *link) signalRepeats(xid uint32, s *serve.Repeats) {
 
 // observeWith makes the link's calls part of a server's telemetry.
 func (k *link) observeWith(o *observe.Observer, conn net.Conn) {
-	k.observer, k.observed = o, o.OpenTCP(conn)
+	k.observer, k.observed = o, o.OpenTCP(conn, nil)
 	k.handlerCtx = k.observed.HandlerContext(k.ctx)
 }
 

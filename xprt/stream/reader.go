@@ -73,6 +73,9 @@ func (r *reader) run() {
 func (r *reader) stop(err error) {
 	k := r.link
 	r.forget()
+	if k.observed != nil {
+		k.observed.ReadNetwork() // before the socket is closed
+	}
 	switch {
 	case errors.Is(err, record.ErrTooLarge):
 		k.log.warn("bad record", k.remote, err)

@@ -49,8 +49,8 @@ func (c *counters) countStray() {
 
 // Stats returns those of the counters that have a meaning on a stream: Calls,
 // Errors, Strays (such as repeats that were dropped), BytesSent, BytesReceived,
-// CreditWaits and CreditWait (for memory), Refused, TelemetryDropped, Connections,
-// InFlight and Memory. It works after Close too.
+// CreditWaits and CreditWait (for memory), Refused, Retransmits, TelemetryDropped,
+// Connections, InFlight and Memory. It works after Close too.
 func (s *Server) Stats() xprt.Stats {
 	s.once.Do(s.init)
 	c := &s.counters
@@ -60,6 +60,7 @@ func (s *Server) Stats() xprt.Stats {
 		CreditWaits: c.waits.Load(), CreditWait: time.Duration(c.waited.Load()),
 		Memory: s.memory.calls.InUse() + s.memory.replies.InUse(), TelemetryDropped: s.observer.Dropped(),
 	}
+	stats.Retransmits, _ = s.observer.Network()
 	for _, k := range s.life.Conns() {
 		k.mu.Lock()
 		stats.InFlight += k.running + len(k.queued)

@@ -30,6 +30,8 @@ type Conn struct {
 	servesBatches bool
 	batch         batchClock
 
+	lock    Locker      // the connection's; nil if it has no Notes
+	briefs  *brief      // its brief calls, if there is a recorder
 	watched atomic.Bool // it has had a call since the Observer last looked
 	tally   tally
 	path    path
@@ -42,26 +44,33 @@ type Conn struct {
 	opened, closed int64
 }
 
+// A Locker is a connection's lock, as a worklock.Mutex is.
+type Locker interface {
+	Lock()
+	UnlockWithNoWork()
+}
+
 // Open starts observing a queue pair, whose counts go to counters. It runs the
 // application's sampler, so no lock may be held.
-func (o *Observer) Open(info verbs.Info, counters *Counters) *Conn {
-	c := &Conn{Counters: counters, servesBatches: o.serves}
+func (o *Observer) Open(qp verbs.QP, lock Locker, counters *Counters) *Conn {
+	info := qp.Info()
+	c := &Conn{Counters: counters, lock: lock, servesBatches: o.serves}
 	c.plain = &detail{conn: (*trace.Conn)(flight.ConnOf(info)), sendCQ: info.SendCQ, recvCQ: info.RecvCQ}
+	c.path.counted = countersOfQP(qp)
 	return o.open(c)
 }
 
-// Watch makes the connection read the network's counters from qp.
-func (c *Conn) Watch(qp verbs.QP) { c.path.counted = countersOfQP(qp) }
-
 // OpenTCP is Open and Connected for a connection that has no work requests.
-func (o *Observer) OpenTCP(conn net.Conn) *Conn {
+// lock may be nil if its calls have Records and no Notes.
+func (o *Observer) OpenTCP(conn net.Conn, lock Locker) *Conn {
 	addrPort := func(addr net.Addr) (ap netip.AddrPort) {
 		if addr != nil {
 			ap, _ = netip.ParseAddrPort(addr.String()) // zero for other networks
 		}
 		return ap
 	}
-	c := &Conn{plain: &detail{conn: &trace.Conn{Provider: "tcp", LocalAddr: addrPort(conn.LocalAddr()), RemoteAddr: addrPort(conn.RemoteAddr())}}}
+	described := &trace.Conn{Provider: "tcp", LocalAddr: addrPort(conn.LocalAddr()), RemoteAddr: addrPort(conn.RemoteAddr())}
+	c := &Conn{plain: &detail{conn: described}, lock: lock}
 	c.path.counted = countersOfTCP(conn)
 	o.open(c).Connected()
 	return c
@@ -87,6 +96,9 @@ func (o *Observer) open(c *Conn) *Conn {
 	}
 	o.guard("MeterProvider", func() { o.timing.Store(o.settings.Durations != nil || o.meters.enabled()) })
 	o.busy.Store(o.exporting() || o.observesAll())
+	if o.ring != nil && c.lock != nil {
+		o.watcher.conns.add(c)
+	}
 	return c
 }
 
@@ -150,7 +162,7 @@ func (c *Conn) Aside() *Record {
 // holding it for [Conn.Completion]. Otherwise it lets go of r and returns nil,
 // since a silent request may not be heard of again for a long time.
 func (c *Conn) Posted(r *Record, req *trace.Completion, wr *verbs.SendWR) *Record {
-	if r == nil && c.o.ring == nil {
+	if r == nil && (c.o.ring == nil || req.Silent) { // See [Note.Pushing] for the second.
 		return nil
 	}
 	return r.posted(c, req, wr)
@@ -174,6 +186,7 @@ func (c *Conn) Completion(r *Record, req *trace.Completion, wc *verbs.WC) {
 		r.completed(c, req, wc)
 	case c.o.ring != nil:
 		done := *req
+		done.Silent = false
 		(*spans.Request)(&done).Complete(wc, c.batch.now())
 		c.recordAlone(&done)
 	}
@@ -185,6 +198,12 @@ func (c *Conn) Completion(r *Record, req *trace.Completion, wc *verbs.WC) {
 		c.logFailure(req.Kind, wc)
 	}
 }
+
+// aReceive describes every Receive, since its completion says the rest.
+var aReceive = trace.Completion{Kind: trace.Receive}
+
+// Received is Completion for a Receive.
+func (c *Conn) Received(r *Record, wc *verbs.WC) { c.Completion(r, &aReceive, wc) }
 
 // A batchClock reads the clock once for a few completions that a provider
 // delivers one straight after another, since a reading is the dearest part of
@@ -201,6 +220,15 @@ func (b *batchClock) now() int64 {
 		b.latest, b.reuses = flight.Now(), 7
 	}
 	return b.latest
+}
+
+// recent returns the time for a call that is being sent. If completions are being
+// handled, the call most likely comes from one, whose time will do.
+func (b *batchClock) recent() int64 {
+	if b.reuses > 0 {
+		return b.latest
+	}
+	return flight.Now()
 }
 
 // recordAlone puts a request in the recorder without a call.

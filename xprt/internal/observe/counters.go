@@ -24,10 +24,10 @@ const (
 	Reconnects
 	Resends
 	Refused
-	Retransmits
-	SocketDrops
 
 	// The Observer counts these itself.
+	retransmits
+	socketDrops
 	droppedRecords
 	droppedMeasurements
 	droppedLogs
@@ -89,10 +89,4 @@ func (c *Counters) Add(other *Counters) {
 	for o, n := range other.Completions {
 		c.count(o, n)
 	}
-}
-
-// AddWire adds what a provider has counted for a queue pair.
-func (c *Counters) AddWire(info verbs.Info) {
-	c.N[Retransmits] += info.Retransmits
-	c.N[SocketDrops] += info.SocketDrops
 }

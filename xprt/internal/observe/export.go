@@ -42,11 +42,9 @@ const (
 // exporting reports whether there is a hook or a tracer to take records.
 func (o *Observer) exporting() bool { return o.settings.Hook != nil || o.tracing.Load() }
 
-// takesTraced reports whether a call that head sampling has chosen can be exported.
-func (o *Observer) takesTraced() bool {
-	if !o.exporting() {
-		return false
-	}
+// hasRoom reports whether a call that head sampling has chosen can be queued, and
+// counts it as lost if not.
+func (o *Observer) hasRoom() bool {
 	if o.exports.Len() >= o.exportLimit(true, trace.Ordinary) {
 		o.exports.Dropped.Add(1)
 		return false

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"sync"
 	"time"
-	"weak"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
@@ -56,8 +55,8 @@ var instruments = map[string]struct {
 	"rpcrdma.reconnects": {false, "{connection}", "Connections made to replace others.", only(Reconnects)},
 	"rpcrdma.resends":    {false, "{call}", "Calls sent again.", only(Resends)},
 	"rpcrdma.refused":    {false, "{connection}", "Connections that a server turned down.", only(Refused)},
-	"rdma.retransmits":   {false, "{packet}", "Packets sent again.", only(Retransmits)},
-	"rdma.socket.drops":  {false, "{packet}", "Packets that the receiving socket dropped.", only(SocketDrops)},
+	"rdma.retransmits":   {false, "{packet}", "Packets sent again.", only(retransmits)},
+	"rdma.socket.drops":  {false, "{packet}", "Packets that the receiving socket dropped.", only(socketDrops)},
 	"rdma.completions":   {false, "{completion}", "Work completions.", nil},
 	"rpcrdma.io": {false, "By", "The bytes of RPC messages, payloads included.", []point{
 		{BytesSent, semconv.NetworkIODirectionTransmit}, {BytesReceived, semconv.NetworkIODirectionReceive},
@@ -110,7 +109,7 @@ type meters struct {
 // keep those alive, so all three can be collected together.
 var allMeters struct {
 	sync.Mutex
-	list []weak.Pointer[meters]
+	weakList[meters]
 }
 
 // metersOf returns the meters of a provider and a role, ready for use.
@@ -131,13 +130,12 @@ func findMeters(provider metric.MeterProvider, role Role) *meters {
 	}
 	allMeters.Lock()
 	defer allMeters.Unlock()
-	allMeters.list = slices.DeleteFunc(allMeters.list, func(p weak.Pointer[meters]) bool { return p.Value() == nil })
-	for _, p := range allMeters.list {
-		if known := p.Value(); known != nil && known.role == role && known.provider == provider {
+	for known := range allMeters.all {
+		if known.role == role && known.provider == provider {
 			return known
 		}
 	}
-	allMeters.list = append(allMeters.list, weak.Make(m))
+	allMeters.add(m)
 	return m
 }
 

@@ -3,12 +3,12 @@ package observe
 import (
 	"fmt"
 	"log/slog"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
 	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 )
 
 const (
@@ -30,6 +30,7 @@ type methodKey struct {
 // A method holds what is worked out once for each kind of call.
 type method struct {
 	flight.Method
+	id    rpcmsg.Method
 	isNFS bool
 	slot  uint32 // for small caches
 
@@ -59,13 +60,16 @@ func (o *Observer) method(call []byte, served bool) *method {
 	}
 	recent := &o.methods.recent[slot%uint32(len(o.methods.recent))]
 	m := recent.Load()
-	if m != nil && m.Served == served && m.Operation == operation && id == (rpcmsg.Method{Program: m.Program, Version: m.Version, Procedure: m.Procedure}) {
+	if m != nil && m.id == id && m.Served == served && sameText(m.Operation, operation) {
 		return m
 	}
 	m = o.findMethod(methodKey{id, operation, served}, slot)
 	recent.Store(m)
 	return m
 }
+
+// sameText is a == b, but quicker for the usual, empty texts.
+func sameText(a, b string) bool { return len(a)+len(b) == 0 || a == b }
 
 func (o *Observer) findMethod(key methodKey, slot uint32) *method {
 	t := &o.methods
@@ -75,7 +79,7 @@ func (o *Observer) findMethod(key methodKey, slot uint32) *method {
 	if m != nil {
 		return m
 	}
-	m = &method{isNFS: hasNFSStatus(key.Method), slot: slot, Method: flight.Method{
+	m = &method{id: key.Method, isNFS: hasNFSStatus(key.Method), slot: slot, Method: flight.Method{
 		Program: key.Program, Version: key.Version, Procedure: key.Procedure,
 		Name: o.methodName(key.Method), Operation: key.operation, Served: key.served, Backward: key.served != o.serves,
 	}}
@@ -115,12 +119,13 @@ func (o *Observer) methodName(id rpcmsg.Method) (name string) {
 
 // operationName does not use guard, since it runs for every call.
 func (o *Observer) operationName(call []byte) string {
-	name, err := func() (name string, err error) {
-		defer contain.Panic(&err)
-		return o.settings.OperationName(call), nil
+	returned := false
+	defer func() {
+		if !returned {
+			o.logPanic("OperationName", fmt.Errorf("panic: %v\n%s", recover(), debug.Stack()))
+		}
 	}()
-	if err != nil {
-		o.logPanic("OperationName", err)
-	}
+	name := o.settings.OperationName(call)
+	returned = true
 	return name
 }

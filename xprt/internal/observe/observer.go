@@ -1,7 +1,7 @@
 // Package observe turns a client's or a server's calls and work completions
 // into counters, the records of package trace, spans, metrics and log records.
 //
-// The I/O path only notes facts and times in a [Record]. The application's
+// The I/O path only notes facts and times in a [Note] or a [Record]. The application's
 // code (span processors, meters, hooks and log handlers) runs later, behind
 // bounded queues that drop and count what does not fit, and its panics are
 // contained. The exceptions are the functions that name a call, and the start
@@ -152,7 +152,7 @@ func New(s Settings, src Source) *Observer {
 	o.records.New = func() any {
 		r := &Record{o: o}
 		if o.ring != nil {
-			o.watcher.add(r)
+			o.watcher.records.add(r)
 		}
 		return r
 	}
@@ -264,8 +264,9 @@ func (o *Observer) calls() table {
 	return sum
 }
 
-// Network returns what has been counted for all of the source's connections so far.
-func (o *Observer) Network() (retransmits, socketDrops uint64) {
+// Network returns the packets that all of the source's connections so far have
+// sent again, and those that their sockets have dropped.
+func (o *Observer) Network() (resent, dropped uint64) {
 	o.mu.Lock()
 	sum, conns := o.closedNetwork, slices.Collect(maps.Keys(o.conns))
 	o.mu.Unlock()
@@ -283,9 +284,7 @@ func (o *Observer) snapshot() *Counters {
 	if o.source.Snapshot != nil {
 		c = o.source.Snapshot()
 	}
-	if o.source.Role.overTCP() {
-		c.N[Retransmits], c.N[SocketDrops] = o.Network()
-	}
+	c.N[retransmits], c.N[socketDrops] = o.Network()
 	c.N[droppedRecords] = o.exports.Dropped.Load()
 	c.N[droppedMeasurements] = o.measurements.Dropped.Load()
 	c.N[droppedLogs] = o.logs.Dropped()

@@ -90,6 +90,9 @@ func (c *Conn) CutTrailer(send []byte) (message, trailer []byte) {
 	return send, nil
 }
 
+// hasCaller reports whether a trailer has a span ID.
+func hasCaller(trailer []byte) bool { return [8]byte(trailer[24:]) != [8]byte{} }
+
 // parseTrailer returns the caller's span, or nil for a trailer that is empty or malformed.
 func parseTrailer(trailer []byte) oteltrace.Span {
 	if len(trailer) != TrailerLen || trailer[4] != 0 {

@@ -6,17 +6,24 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
 )
 
-func infoOf(sendCQ, recvCQ uint32) verbs.Info {
-	return verbs.Info{Provider: memlink.New(), SendCQ: sendCQ, RecvCQ: recvCQ}
+// A queuePair has only its completion queues' IDs.
+type queuePair struct {
+	verbs.QP
+	sendCQ, recvCQ uint32
+}
+
+func (q queuePair) Info() verbs.Info {
+	return verbs.Info{Provider: memlink.New(), SendCQ: q.sendCQ, RecvCQ: q.recvCQ}
 }
 
 // open returns a connection of a new Observer, which the test's end closes.
 func open(t testing.TB, s Settings, role Role) *Conn {
 	o := New(s, Source{Role: role, Addr: "server:1", ErrorType: func(error) string { return "_OTHER" }})
 	t.Cleanup(func() { o.Close(t.Context()) })
-	c := o.Open(infoOf(1, 2), new(Counters))
+	c := o.Open(queuePair{nil, 1, 2}, new(worklock.Mutex[int]), new(Counters))
 	c.Connected()
 	return c
 }

@@ -24,8 +24,8 @@ const (
 	keptRequests = 32
 )
 
-// A Record gathers what happens to one call. A nil Record is a call that nobody
-// is interested in, and its methods do nothing.
+// A Record gathers what happens to one call, unless a [Note] is enough for that.
+// The methods of a nil Record do nothing.
 //
 // It has a lock of its own, which is taken after any of the transport's, so its
 // methods may be called under those. The call holds it from its beginning to
@@ -148,7 +148,7 @@ func (o *Observer) Call(ctx context.Context, msg []byte, size int) *Record {
 	if o.idle() {
 		return nil
 	}
-	r, chosen := o.begin(&o.unconnected, binary.BigEndian.Uint32(msg), msg, false, callerOf(ctx))
+	r, chosen := o.begin(&o.unconnected, binary.BigEndian.Uint32(msg), msg, false, o.callerIn(ctx))
 	if r == nil {
 		return nil
 	}
@@ -200,9 +200,7 @@ func (c *Conn) serve(xid uint32, msg []byte, size int, chunks trace.Chunks, trai
 // chooses the call. caller may be nil. No other goroutine looks at the Record
 // until it is held.
 func (o *Observer) begin(c *Conn, xid uint32, msg []byte, served bool, caller oteltrace.Span) (r *Record, chosen bool) {
-	if o.chooses(xid) || caller != nil && caller.SpanContext().IsSampled() {
-		chosen = o.takesTraced()
-	}
+	chosen = o.exporting() && o.offers(xid, caller) && o.hasRoom()
 	if !chosen && !o.observesAll() {
 		return nil, false
 	}
@@ -212,7 +210,7 @@ func (o *Observer) begin(c *Conn, xid uint32, msg []byte, served bool, caller ot
 	return r, chosen
 }
 
-func (r *Record) name(m *method, call []byte) {
+func (r *recordState) name(m *method, call []byte) {
 	r.method, r.entry.Method = m, &m.Method
 	if m.isNFS {
 		r.reply.statusAt = nfsStatusPlace(call)
@@ -331,9 +329,9 @@ func (r *Record) sending(c *Conn, chunks trace.Chunks) {
 	e := &r.entry
 	r.mu.Lock()
 	switch {
-	case e.Start == 0 && !c.servesBatches && c.batch.reuses > 0:
-		// Completions are being handled, and the call most likely comes from one.
-		e.Start, r.latest = c.batch.latest, c.batch.latest
+	case e.Start == 0 && !c.servesBatches:
+		r.latest = c.batch.recent()
+		e.Start = r.latest
 	case e.Send.At != 0:
 		// The entry's two steps are for the last sending, and so for the last connection.
 		r.others = r.conn.plain.requests(e, r.others)
@@ -378,6 +376,13 @@ func (r *Record) Replied(msg []byte, size int) {
 }
 
 func (r *Record) replied(msg []byte, size int) {
+	r.noteReply(msg, size)
+	if r.method.Served && r.entry.Chunks != 0 {
+		r.await(trace.ForSend)
+	}
+}
+
+func (r *recordState) noteReply(msg []byte, size int) {
 	r.reply.read(msg, size)
 	if !r.method.Served {
 		return
@@ -387,8 +392,6 @@ func (r *Record) replied(msg []byte, size int) {
 	r.reply.handler = time.Duration(r.latest - r.since)
 	if r.inBatch {
 		r.conn.batch.latest = r.latest // so that the next call does not seem to have waited for this handler
-	} else if r.entry.Chunks != 0 {
-		r.await(trace.ForSend)
 	}
 }
 
@@ -476,23 +479,27 @@ func (r *Record) end(err error) {
 	r.mu.Lock()
 	// A small call that succeeds ends straight after its last completion or its
 	// handler, whose time is exact enough.
-	served := r.method.Served
-	prompt := err == nil && e.Chunks == 0 && !r.traced && (served || e.Send.At != r.latest)
-	e.End, r.stage = r.clock(!prompt), trace.Ended
-	e.Status, e.NFSStatus = uint8(r.reply.status), uint16(r.reply.nfs)
-	if served {
-		e.Sent, e.Work = r.reply.size, r.reply.handler
-	} else {
-		e.Received = r.reply.size
-	}
+	prompt := err == nil && e.Chunks == 0 && !r.traced && (r.method.Served || e.Send.At != r.latest)
+	r.noteEnd(r.clock(!prompt))
 	switch {
 	case err != nil, r.reply.failed, r.resends > 0, r.traced, time.Duration(e.End-e.Start) >= o.slow:
 		r.judge(err)
 	}
 	if o.timing.Load() {
-		r.conn.measure(r)
+		r.conn.measure(&r.recordState)
 	}
 	r.releaseAndUnlock()
+}
+
+func (r *recordState) noteEnd(at int64) {
+	e := &r.entry
+	e.End, r.stage = at, trace.Ended
+	e.Status, e.NFSStatus = uint8(r.reply.status), uint16(r.reply.nfs)
+	if r.method.Served {
+		e.Sent, e.Work = r.reply.size, r.reply.handler
+	} else {
+		e.Received = r.reply.size
+	}
 }
 
 // judge describes the end of a call that is not ordinary. The lock must be held.
@@ -522,7 +529,7 @@ func (r *Record) judge(err error) {
 }
 
 // detail returns what goes with the entry of a record that has finished.
-func (r *Record) detail() *detail {
+func (r *recordState) detail() *detail {
 	if r.ending != nil {
 		return r.ending
 	}

@@ -80,7 +80,7 @@ func TestEntryGivesBackEveryRequestInOrder(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		recorder := trace.NewRecorder(nil)
 		first := open(t, Settings{Recorder: recorder}, Client)
-		second := first.o.Open(infoOf(3, 4), new(Counters))
+		second := first.o.Open(queuePair{nil, 3, 4}, first.lock, new(Counters))
 		call := callOf(7, 1, 1, rpcmsg.Auth{})
 		r := first.o.Call(t.Context(), call, len(call))
 		var want []trace.Completion

@@ -29,7 +29,7 @@ func (r *reply) read(msg []byte, size int) {
 	r.size = uint32(size)
 	n := rpcmsg.MinReplyLen
 	// Nearly every reply is accepted, has an empty verifier and says SUCCESS.
-	if len(msg) >= n && string(msg[4:n]) == "\x00\x00\x00\x01"+"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00" {
+	if len(msg) >= n && binary.BigEndian.Uint32(msg[4:]) == rpcmsg.TypeReply && [16]byte(msg[8:]) == [16]byte{} {
 		r.status = trace.Success
 	} else if r.status, n = statusOf(msg); r.status != trace.Success {
 		r.failed = r.status != trace.NoStatus

@@ -15,6 +15,20 @@ import (
 // spreads consecutive XIDs evenly, with no period that a workload could match.
 func (o *Observer) chooses(xid uint32) bool { return uint64(xid*2654435769) < o.threshold }
 
+// offers reports whether a call goes to the tracer and the hook, if there are any.
+// caller may be nil.
+func (o *Observer) offers(xid uint32, caller oteltrace.Span) bool {
+	return o.chooses(xid) || caller != nil && caller.SpanContext().IsSampled()
+}
+
+// callerIn is callerOf, but saves the search if nothing would be done with the span.
+func (o *Observer) callerIn(ctx context.Context) oteltrace.Span {
+	if !o.exporting() && !o.settings.Propagate {
+		return nil
+	}
+	return callerOf(ctx)
+}
+
 // passedOver is the span in a handler's context when sampling did not choose
 // the call. It is valid and not sampled, so a parent-based sampler drops the
 // spans that the handler starts. One context serves all such calls, which keeps

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"math"
+	"math/bits"
 	"slices"
 	"sync"
 	"time"
@@ -32,6 +33,14 @@ const (
 var limits = [...]time.Duration{
 	1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, 2e6, 5e6, 1e7, 2e7, 5e7, 1e8, 2e8, 5e8, 1e9, 2e9, 5e9, 1e10, 6e10, math.MaxInt64,
 }
+
+// firstBucket has the bucket of the shortest duration with each number of bits.
+var firstBucket = func() (first [65]int) {
+	for n := 1; n < 64; n++ {
+		first[n], _ = slices.BinarySearch(limits[:], 1<<(n-1))
+	}
+	return first
+}()
 
 // Bounds returns the buckets' upper bounds in seconds. The last bucket has none.
 func Bounds() (seconds []float64) {
@@ -135,7 +144,9 @@ type tally struct {
 	mu     sync.Mutex
 	closed bool // its rows have gone to the Observer
 	rows   map[outcome]*row
-	recent [16]*row
+
+	// succeeded has the rows of some methods' successful calls, to spare those the map.
+	succeeded [16]*row
 }
 
 type outcome struct {
@@ -159,25 +170,21 @@ type measurement struct {
 }
 
 // measure counts a call that has ended.
-func (c *Conn) measure(r *Record) {
-	t, e, m := &c.tally, &r.entry, r.method.measuredAs
-	key := outcome{method: m, status: r.reply.status}
-	if r.ending != nil {
-		key.errorType = r.ending.errorType
-	}
+func (c *Conn) measure(r *recordState) {
+	t, e := &c.tally, &r.entry
 	t.mu.Lock()
 	if t.closed {
 		t.mu.Unlock()
 		c.o.unconnected.measure(r)
 		return
 	}
-	recent := &t.recent[m.slot%uint32(len(t.recent))]
-	row := *recent
-	if row == nil || row.outcome != key {
-		row = t.find(key, &c.o.source)
-		*recent = row
+	m := r.method.measuredAs
+	row := t.succeeded[m.slot%uint32(len(t.succeeded))]
+	if row == nil || row.method != m || r.ending != nil || r.reply.status != trace.Success {
+		row = t.find(outcome{m, r.reply.status, r.detail().errorType}, &c.o.source)
 	}
-	d, bucket := time.Duration(e.End-e.Start), 0
+	d := time.Duration(e.End - e.Start)
+	bucket := firstBucket[bits.Len64(uint64(d))]
 	for d > limits[bucket] {
 		bucket++
 	}
@@ -205,6 +212,9 @@ func (t *tally) find(key outcome, src *Source) *row {
 		t.rows[key] = &row{outcome: key, Totals: Totals{Least: math.MaxInt64}, series: Series{
 			Served: m.Served, role: src.Role, server: src.Addr, method: m.Name, operation: m.Operation, status: key.status, errorType: key.errorType,
 		}}
+	}
+	if key.status == trace.Success && key.errorType == "" {
+		t.succeeded[key.method.slot%uint32(len(t.succeeded))] = t.rows[key]
 	}
 	return t.rows[key]
 }

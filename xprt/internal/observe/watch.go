@@ -13,14 +13,16 @@ import (
 )
 
 // A watcher finds the calls in flight, when there is a recorder. It knows every
-// Record that exists and asks each, so a call pays nothing to be found.
+// Record and every Conn that exists and asks each, so a call pays little to be found.
 type watcher struct {
+	records weakList[Record] // weak, so that the pool can shrink
+	conns   weakList[Conn]   // One that has closed may still have calls in their handlers.
+
 	armed atomic.Bool // the timer is set
 
 	mu      sync.Mutex
-	records []weak.Pointer[Record] // weak, so that the pool can shrink
-	timer   *time.Timer            // runs look
-	unwatch func()                 // nil without a recorder, and once the Observer is closed
+	timer   *time.Timer // runs look
+	unwatch func()      // nil without a recorder, and once the Observer is closed
 }
 
 func (w *watcher) stop() {
@@ -35,43 +37,62 @@ func (w *watcher) stop() {
 	}
 }
 
-func (w *watcher) add(r *Record) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if len(w.records) == cap(w.records) {
-		// Dropping the collected ones only now takes constant time on average.
-		// The copy leaves the old list whole for whoever is reading it.
-		live := slices.DeleteFunc(slices.Clone(w.records), func(p weak.Pointer[Record]) bool { return p.Value() == nil })
-		w.records = slices.Grow(live, len(live))
-	}
-	w.records = append(w.records, weak.Make(r))
+// A weakList is a list that keeps nothing alive. It is safe for concurrent use.
+type weakList[T any] struct {
+	mu   sync.Mutex
+	list []weak.Pointer[T]
 }
 
-// each calls visit with the lock of each Record whose call has begun and is not
-// in the recorder yet.
-func (w *watcher) each(visit func(*Record)) {
-	w.mu.Lock()
-	records := w.records
-	w.mu.Unlock()
-	for _, p := range records {
-		if r := p.Value(); r != nil {
-			r.mu.Lock()
-			if r.holds.Load() > 0 && r.method != nil && r.entry.Start != 0 {
-				visit(r)
-			}
-			r.mu.Unlock()
+func (l *weakList[T]) add(item *T) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.list) == cap(l.list) {
+		// Dropping the collected ones only now takes constant time on average.
+		// The copy leaves the old list whole for whoever is reading it.
+		live := slices.DeleteFunc(slices.Clone(l.list), func(p weak.Pointer[T]) bool { return p.Value() == nil })
+		l.list = slices.Grow(live, len(live))
+	}
+	l.list = append(l.list, weak.Make(item))
+}
+
+func (l *weakList[T]) all(yield func(*T) bool) {
+	l.mu.Lock()
+	list := l.list
+	l.mu.Unlock()
+	for _, p := range list {
+		if item := p.Value(); item != nil && !yield(item) {
+			return
 		}
 	}
 }
 
+// each calls visit, under the lock that guards it, with each call that has begun and
+// is not in the recorder yet, and with the requests that its entry has no room for.
+func (w *watcher) each(visit func(*recordState, []trace.Completion)) {
+	for r := range w.records.all {
+		r.mu.Lock()
+		if r.holds.Load() > 0 && r.method != nil && r.entry.Start != 0 {
+			visit(&r.recordState, r.others)
+		}
+		r.mu.Unlock()
+	}
+	for c := range w.conns.all {
+		c.lock.Lock()
+		for b := c.briefs; b != nil; b = b.next {
+			visit(&b.recordState, nil)
+		}
+		c.lock.UnlockWithNoWork()
+	}
+}
+
 func (o *Observer) callsInFlight() (records []trace.Record) {
-	o.watcher.each(func(r *Record) { records = append(records, r.soFar()) })
+	o.watcher.each(func(r *recordState, others []trace.Completion) { records = append(records, r.soFar(others)) })
 	return records
 }
 
-// soFar returns a copy of a call that may be in flight. The lock must be held.
-func (r *Record) soFar() trace.Record {
-	record := r.detail().Record(&r.entry, r.others)
+// soFar returns a copy of a call that may be in flight.
+func (r *recordState) soFar(others []trace.Completion) trace.Record {
+	record := r.detail().Record(&r.entry, others)
 	call := record.Call
 	if r.stage == trace.Ended {
 		return record
@@ -80,7 +101,7 @@ func (r *Record) soFar() trace.Record {
 	if r.stage == trace.ForCredit && r.entry.Send.At == 0 || r.stage == trace.ForMemory {
 		call.Wait = call.Duration()
 	}
-	if r.stage == trace.ForCredit && !r.o.hasConns() {
+	if r.stage == trace.ForCredit && !r.conn.o.hasConns() {
 		call.WaitingFor = trace.ForConnection
 	}
 	return record
@@ -127,14 +148,14 @@ func (o *Observer) look() {
 		return
 	}
 	now, young := flight.Now(), false
-	o.watcher.each(func(r *Record) {
+	o.watcher.each(func(r *recordState, others []trace.Completion) {
 		switch age := time.Duration(now - r.entry.Start); {
 		case r.stage == trace.Ended || r.loggedHanging:
 		case age < o.slow:
 			young = true
 		default:
 			r.loggedHanging = true
-			call := r.soFar().Call
+			call := r.soFar(others).Call
 			o.Log(slog.LevelWarn, "call unanswered", r.conn.peer(),
 				slog.Uint64("xid", uint64(call.XID)), slog.String("method", call.Name()),
 				slog.Duration("age", age), slog.String("waiting_for", call.WaitingFor.String()))

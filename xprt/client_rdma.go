@@ -250,16 +250,13 @@ func (r *rpc) signAndMarshal() error {
 func (w *rdmaWire) sendSlowly(r *rpc) {
 	cc := w.cc
 	var silence policy.Silence
-	for {
-		err := w.marshal(r)
-		full := errors.Is(err, verbs.ErrWouldBlock)
-		if full {
-			r.offer.Withdraw()
-		}
+	for crowded := len(memlockTurn) > 0; ; crowded = true {
+		err := w.marshalInTurn(r, crowded)
 		cc.Lock()
 		switch {
-		case !full, cc.ended(), r.cause != nil:
-		case w.keys == 0 && silence.Observe(time.Now(), cc.replies) > memlockTimeout:
+		case cc.ended(), r.cause != nil:
+		case err != errNoTurn && !errors.Is(err, verbs.ErrWouldBlock):
+		case err != errNoTurn && w.keys == 0 && silence.Observe(time.Now(), cc.replies) > memlockTimeout:
 		default:
 			cc.mu.UnlockWithNoWork()
 			continue
@@ -270,6 +267,33 @@ func (w *rdmaWire) sendSlowly(r *rpc) {
 		cc.UnlockAndRun()
 		return
 	}
+}
+
+// memlockTurn is held by the one call that may wait for room under the process's memlock
+// limit. Were there several, each might hold a chunk whose room another's second one needs.
+var memlockTurn = make(chan struct{}, 1)
+
+// turnPatience is how often a call that waits for memlockTurn looks for a cancel.
+const turnPatience = 100 * time.Millisecond
+
+var errNoTurn = errors.New("other calls are waiting for locked memory")
+
+// marshalInTurn is marshal, but leaves nothing mapped if there was no room. If locked memory
+// is known to be short, it waits for memlockTurn first.
+func (w *rdmaWire) marshalInTurn(r *rpc, crowded bool) error {
+	if crowded {
+		select {
+		case memlockTurn <- struct{}{}:
+			defer func() { <-memlockTurn }()
+		case <-time.After(turnPatience):
+			return errNoTurn
+		}
+	}
+	err := w.marshal(r)
+	if errors.Is(err, verbs.ErrWouldBlock) {
+		r.offer.Withdraw()
+	}
+	return err
 }
 
 // marshal chooses and maps a call's chunks. If its Send is large, it also encodes that into

@@ -2,9 +2,11 @@ package record
 
 import (
 	"math/bits"
+	"runtime"
 	"sync"
 
 	"github.com/xprtrdma/xprtrdma/internal/race"
+	"github.com/xprtrdma/xprtrdma/verbs/ibv"
 )
 
 // A Buffer is pooled memory. Using it after Release is a fault; not releasing
@@ -22,6 +24,11 @@ const (
 	// besides the slack.
 	minShift = 9
 	maxShift = 30
+
+	// A gateway gives records to RDMA cards. Package ibv copies those of up to maxCopied
+	// bytes. It is told of the larger buffers, so that it registers each once, on its
+	// first use by a card, and not for every record.
+	maxCopied = 128<<10 + slack
 )
 
 var pools [4*(maxShift-minShift) + 1]sync.Pool
@@ -57,7 +64,11 @@ func Get(size int) *Buffer {
 			return b
 		}
 	}
-	return &Buffer{make([]byte, size, capacity)}
+	b := &Buffer{make([]byte, size, capacity)}
+	if capacity > maxCopied && ibv.Register(b.B[:capacity]) == nil {
+		runtime.AddCleanup(b, ibv.Unregister, b.B[:capacity]) // Until then the bytes cannot be freed.
+	}
+	return b
 }
 
 // Release gives the buffer back. A nil Buffer is allowed. Under the race detector

@@ -26,32 +26,12 @@ func BenchmarkMemlink(b *testing.B) {
 		{"read4K", testprog.Source, 4096},
 		{"write4K", testprog.Sink, 4096},
 		{"echo4K", testprog.Echo, 4096},
+		{"read16K", testprog.Source, 16384},
+		{"write16K", testprog.Sink, 16384},
 		{"long8K", testprog.Long, 8192},
 	} {
-		b.Run(bc.name+"/async", func(b *testing.B) {
-			client, call := benchClient(b), testprog.NewCall(bc.procedure, bc.size)
-			left, result := b.N, make(chan error, 1)
-			var next func(*xprt.Reply, error)
-			next = func(reply *xprt.Reply, err error) {
-				if reply != nil {
-					err = call.Check(reply)
-					reply.Release()
-				}
-				if err == nil && left > 0 {
-					left--
-					if err = client.Start(context.Background(), call.Prepare(client.NextXID()), next); err == nil {
-						return
-					}
-				}
-				result <- err
-			}
-			b.ReportAllocs()
-			b.ResetTimer()
-			next(nil, nil)
-			if err := <-result; err != nil {
-				b.Fatal(err)
-			}
-		})
+		b.Run(bc.name+"/async", func(b *testing.B) { benchAsync(b, bc.procedure, bc.size, 1) })
+		b.Run(bc.name+"/depth32", func(b *testing.B) { benchAsync(b, bc.procedure, bc.size, 32) })
 		b.Run(bc.name+"/blocking", func(b *testing.B) {
 			client, call := benchClient(b), testprog.NewCall(bc.procedure, bc.size)
 			b.ReportAllocs()
@@ -66,6 +46,36 @@ func BenchmarkMemlink(b *testing.B) {
 				reply.Release()
 			}
 		})
+	}
+}
+
+// benchAsync keeps depth calls in flight, each started by the callback of the last.
+func benchAsync(b *testing.B, procedure uint32, size, depth int) {
+	client, result := benchClient(b), make(chan error, depth)
+	b.ReportAllocs()
+	b.ResetTimer()
+	for range depth {
+		call, left := testprog.NewCall(procedure, size), b.N/depth
+		var next func(*xprt.Reply, error)
+		next = func(reply *xprt.Reply, err error) {
+			if reply != nil {
+				err = call.Check(reply)
+				reply.Release()
+			}
+			if err == nil && left > 0 {
+				left--
+				if err = client.Start(context.Background(), call.Prepare(client.NextXID()), next); err == nil {
+					return
+				}
+			}
+			result <- err
+		}
+		next(nil, nil)
+	}
+	for range depth {
+		if err := <-result; err != nil {
+			b.Fatal(err)
+		}
 	}
 }
 

@@ -266,6 +266,9 @@ func (o *Outbox) tryWrite() (left, full bool) {
 	o.mu.Lock()
 	done := o.advance(n)
 	left = len(o.queue) > 0 && err == nil
+	if left && n < size {
+		o.queue[0].started = true // A Writer may have looked at the bytes at which it has stopped.
+	}
 	o.writing = left || err != nil
 	if !left && o.idle != nil {
 		close(o.idle)

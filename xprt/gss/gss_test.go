@@ -578,8 +578,8 @@ func TestAllocations(t *testing.T) {
 		s := newSite(t, 18)
 		c, call := s.client(t, dialRDMA(t, memlink.New(), s, xprt.Telemetry{}), "alice", service), testprog.NewCall(testprog.Null, 0)
 		got := testing.AllocsPerRun(200, func() { must(c.RoundTrip(context.Background(), call.Prepare(c.NextXID()))).Release() })
-		if got > 2 {
-			t.Errorf("a call allocates %v times, want twice: the handler's context and Done", got)
+		if got > 1 {
+			t.Errorf("a call allocates %v times, want only the handler's context", got)
 		}
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
+	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
@@ -215,33 +216,31 @@ func (s *Server) serve(ctx context.Context, req *xprt.Request, resp *xprt.Respon
 		resp.Msg = appendWords(p.appendAccepted(resp.Msg, call.XID, cred.seq), rpcmsg.Success)
 		return
 	}
-	c := &serverCall{Context: ctx, caller: e.caller, req: *req}
-	c.caller.Service = cred.service
+	c := newServerCall()
+	c.req = *req
 	if err := c.open(p, cred.seq, call, e, m); err != nil {
 		s.warn("call refused", req, fmt.Errorf("the arguments from %s: %w", e.caller.Principal, err))
 		resp.Msg = appendWords(p.appendAccepted(resp.Msg, call.XID, cred.seq), rpcmsg.GarbageArgs)
 		return
 	}
-	s.Handler.ServeRPC(c, &c.req, resp)
+	s.Handler.ServeRPC(&callerContext{ctx, &e.caller, cred.service}, &c.req, resp)
 	// A Write chunk would take a payload out of a signed body, which is not allowed.
 	c.seal(p, cred.seq, call.XID, resp, p.service == None || len(req.WriteChunks) == 0)
 }
 
-// A serverCall is one authenticated call. It is also its handler's context.
-type serverCall struct {
+// A callerContext is a handler's context. It is a call's only allocation.
+type callerContext struct {
 	context.Context
-	caller Caller
-	req    xprt.Request // as the handler sees it
-	reply  sealed
-	done   func() // the handler's
+	caller  *Caller
+	service Service
 }
 
 type callerKey struct{}
 
 // Value implements [context.Context].
-func (c *serverCall) Value(key any) any {
+func (c *callerContext) Value(key any) any {
 	if key == (callerKey{}) {
-		return &c.caller
+		return c
 	}
 	return c.Context.Value(key)
 }
@@ -249,10 +248,43 @@ func (c *serverCall) Value(key any) any {
 // CallerOf returns who sent the call that a handler is serving, given the handler's
 // context. It reports false unless a [Server] has authenticated the call.
 func CallerOf(ctx context.Context) (Caller, bool) {
-	if caller, ok := ctx.Value(callerKey{}).(*Caller); ok {
-		return *caller, true
+	c, ok := ctx.Value(callerKey{}).(*callerContext)
+	if !ok {
+		return Caller{}, false
 	}
-	return Caller{}, false
+	caller := *c.caller
+	caller.Service = c.service
+	return caller, true
+}
+
+// A serverCall is the memory of one authenticated call.
+type serverCall struct {
+	req     xprt.Request // as the handler sees it
+	reply   sealed
+	done    func() // the handler's
+	release func() // recycle, bound once
+}
+
+var serverCalls sync.Pool
+
+func newServerCall() *serverCall {
+	c, ok := serverCalls.Get().(*serverCall)
+	if !ok {
+		c = new(serverCall)
+		c.release = c.recycle
+	}
+	return c
+}
+
+func (c *serverCall) recycle() {
+	if c.done != nil {
+		c.done()
+	}
+	c.reply.release()
+	c.req, c.done = xprt.Request{}, nil
+	if !race.Enabled { // which then reports a handler that keeps the Request
+		serverCalls.Put(c)
+	}
 }
 
 // open checks the call's body, and makes the Request for the handler.
@@ -300,11 +332,4 @@ func (c *serverCall) seal(p protection, seq, xid uint32, resp *xprt.Response, ap
 	})
 	c.done = resp.Done
 	resp.Msg, resp.Payloads, resp.Done = c.reply.msg, c.reply.payloads, c.release
-}
-
-func (c *serverCall) release() {
-	c.reply.release()
-	if c.done != nil {
-		c.done()
-	}
 }

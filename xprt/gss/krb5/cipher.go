@@ -12,6 +12,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"hash"
+	"slices"
 	"sync"
 
 	"github.com/oiweiwei/gokrb5.fork/v9/crypto"
@@ -58,7 +59,10 @@ func (e *enctype) newKey() types.EncryptionKey {
 	return key
 }
 
-const blockLen = aes.BlockSize
+const (
+	blockLen = aes.BlockSize
+	stride   = 1024
+)
 
 // A keySet has the keys for one direction of a context.
 type keySet struct {
@@ -68,14 +72,15 @@ type keySet struct {
 
 // A worker has the state with which one goroutine at a time uses a keySet.
 type worker struct {
-	block                cipher.Block
-	encrypter, decrypter cbcMode
-	checksum, integrity  hash.Hash
-	sum                  [sha512.Size384]byte
-	spare                [blockLen]byte
+	block               cipher.Block
+	encrypter           cbcMode
+	checksum, integrity hash.Hash
+	sum                 [sha512.Size384]byte
+	spare               [blockLen]byte
+	chain               [blockLen + stride]byte // see decrypt
 }
 
-// A cbcMode is what package cipher's CBC modes are. Setting the IV saves making one
+// A cbcMode is what package cipher's CBC encrypter is. Setting the IV saves making one
 // for each message.
 type cbcMode interface {
 	cipher.BlockMode
@@ -117,7 +122,6 @@ func newWorker(block cipher.Block, checksum, integrity hash.Hash) *worker {
 	return &worker{
 		block:     block,
 		encrypter: cipher.NewCBCEncrypter(block, zeroIV[:]).(cbcMode),
-		decrypter: cipher.NewCBCDecrypter(block, zeroIV[:]).(cbcMode),
 		checksum:  checksum,
 		integrity: integrity,
 	}
@@ -200,6 +204,15 @@ func (w *worker) decrypt(text []byte) {
 	copy(before, last)
 	subtle.XORBytes(last, last, w.spare[:])
 
-	w.decrypter.SetIV(zeroIV[:])
-	w.decrypter.CryptBlocks(text[:whole], text[:whole])
+	// The rest is plain CBC. XORing many blocks at once with the ciphertext before each
+	// takes a fifth less time than package cipher, which does one at a time.
+	clear(w.chain[:blockLen])
+	for part := range slices.Chunk(text[:whole], stride) {
+		copy(w.chain[blockLen:], part)
+		for at := 0; at < len(part); at += blockLen {
+			w.block.Decrypt(part[at:], part[at:])
+		}
+		subtle.XORBytes(part, part, w.chain[:len(part)])
+		copy(w.chain[:blockLen], w.chain[len(part):])
+	}
 }

@@ -131,7 +131,10 @@ func eachEnctype(t *testing.T, test func(*testing.T, enctype)) {
 func TestTokensAgreeWithTheLibrary(t *testing.T) {
 	eachEnctype(t, func(t *testing.T, e enctype) {
 		key, initiator, acceptor := pair(e)
-		for size := range 70 {
+		for size := range 100 {
+			if size >= 70 {
+				size += 2*stride - 120 // across the strides of decrypt
+			}
 			msg := counting(size)
 			var mic gssapi.MICToken
 			if err := mic.Unmarshal(initiator.AppendMIC(nil, msg[:size/2], msg[size/2:]), false); err != nil {

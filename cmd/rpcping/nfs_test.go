@@ -58,11 +58,11 @@ func TestNFSPutAndGet(t *testing.T) {
 	writeFile(t, "a", nfsData)
 	writeFile(t, "empty", nil)
 	s.SetFile("sub/other", nil)
-	nfs("nfs put a @:/export/b --uid 7 --gid 8").want(t, cli.ExitOK, "819201 bytes", "over iwarp")
-	if got, _ := s.File("b"); !bytes.Equal(got, nfsData) || s.Cred().UID != 7 || s.Cred().GID != 8 {
+	nfs("nfs put a @:/export/b --uid 4294967294 --gid 8").want(t, cli.ExitOK, "819201 bytes", "over iwarp")
+	if got, _ := s.File("b"); !bytes.Equal(got, nfsData) || s.Cred().UID != 4294967294 || s.Cred().GID != 8 {
 		t.Errorf("%d bytes were committed, by %+v", len(got), s.Cred())
 	}
-	nfs("nfs put empty nfs://@/export/sub/").want(t, cli.ExitOK, "/export/sub/empty: 0 bytes")
+	nfs("nfs put empty nfs://@/export/sub/?nfsvers=3").want(t, cli.ExitOK, "/export/sub/empty: 0 bytes")
 	nfs("nfs get @:/export/b . --json").want(t, cli.ExitOK, `"errors":0,`, `"bytes":819201,`)
 	nfs("nfs get @:/export/sub/empty a").want(t, cli.ExitOK)
 	if res := nfs("nfs get @:/export/b -"); res != (outcome{stdout: string(nfsData)}) {
@@ -92,7 +92,7 @@ func TestNFSGetKeepsLinkAndMode(t *testing.T) {
 }
 
 func TestNFSErrorsAreOneLine(t *testing.T) {
-	s, nfs := startNFS(t.Context(), t, nfstest.Faults{Before: func(op string, _ int) nfstest.Status {
+	s, nfs := startNFS(t.Context(), t, nfstest.Faults{Only: 3, Before: func(op string, _ int) nfstest.Status {
 		return map[string]nfstest.Status{"COMMIT": nfstest.NoSpace}[op]
 	}})
 	s.SetFile("f", nfsData)
@@ -131,7 +131,7 @@ func TestNFSErrorsAreOneLine(t *testing.T) {
 }
 
 func TestNFSGetLeavesNoPartialFile(t *testing.T) {
-	for how, want := range map[string]string{"error": "NFS3ERR_IO", "Ctrl-C": "rpcping: interrupted", "SIGHUP": "rpcping: interrupted"} {
+	for how, want := range map[string]string{"error": "ERR_IO", "Ctrl-C": "rpcping: interrupted", "SIGHUP": "rpcping: interrupted"} {
 		if how == "SIGHUP" && (runtime.GOOS == "windows" || signal.Ignored(syscall.SIGHUP)) {
 			continue
 		}
@@ -194,11 +194,14 @@ func TestNFSPutFromAPipe(t *testing.T) {
 		t.Errorf("the server has %q", got)
 	}
 	defer feed(nfsData[:nfstest.BlockSize]).Close() // and then the writer stalls
-	nfs("nfs put - @:/export/f").want(t, cli.ExitFailed, "interrupted; the file on the server is incomplete")
+	nfs("nfs put - @:/export/f").want(t, cli.ExitFailed, "rpcping: interrupted")
+	if got, _ := s.File("f"); string(got) != "short" {
+		t.Errorf("after an interrupted put the server has %d bytes", len(got))
+	}
 }
 
 func TestNFSPathOnAServerThatMountsAnything(t *testing.T) {
-	s, nfs := startNFS(t.Context(), t, nfstest.Faults{Mount: nfstest.AnyPath})
+	s, nfs := startNFS(t.Context(), t, nfstest.Faults{Only: 3, Mount: nfstest.AnyPath})
 	s.SetFile("f", []byte("top"))
 	s.SetFile("sub/f", []byte("old"))
 	writeFile(t, "new", []byte("new"))
@@ -218,11 +221,12 @@ func TestNFSVersionsAndOddServers(t *testing.T) {
 		flags  string
 		v4     bool
 	}{
-		"4.1":            {flags: "--vers 4.1", v4: true},
+		"3":              {flags: "--vers 3"},
+		"4":              {flags: "--vers 4", v4: true},
 		"only 4.1":       {faults: nfstest.Faults{Only: 4}, v4: true},
-		"no COMMIT":      {faults: nfstest.Faults{Eager: true, Before: noCommit}},
-		"no exports":     {faults: nfstest.Faults{Mount: nfstest.OnlyExport}},
-		"restless times": {faults: nfstest.Faults{Restless: true}, flags: "--ignore-mtime"},
+		"no COMMIT":      {faults: nfstest.Faults{Only: 3, Eager: true, Before: noCommit}},
+		"no exports":     {faults: nfstest.Faults{Only: 3, Mount: nfstest.OnlyExport}},
+		"restless times": {faults: nfstest.Faults{Restless: true}, flags: "--ignore-mtime", v4: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s, nfs := startNFS(t.Context(), t, tc.faults)
@@ -259,7 +263,7 @@ func TestNFSGetNoticesAChange(t *testing.T) {
 		}})
 		s.SetFile("f", nfsData)
 		res := nfs("nfs get @:/export/f f")
-		if res.want(t, cli.ExitFailed, "changed on the server"); strings.Contains(res.stderr, "--ignore-mtime") != (size == len(nfsData)) {
+		if res.want(t, cli.ExitFailed, "changed during the copy"); strings.Contains(res.stderr, "--ignore-mtime") != (size == len(nfsData)) {
 			t.Errorf("replaced by %d bytes: %s", size, res.stderr)
 		}
 		wantFiles(t, nil)

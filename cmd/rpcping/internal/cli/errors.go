@@ -114,8 +114,8 @@ func (e *Env) Explain(err error) error {
 // expired words err, with words in place of Go's for a deadline if err has one.
 func expired(err error, words string) error {
 	switch {
-	case err == nil:
-		return nil
+	case err == nil || err == ErrReported:
+		return err
 	case !errors.Is(err, context.DeadlineExceeded):
 		words = ""
 	}

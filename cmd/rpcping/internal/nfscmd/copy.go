@@ -6,226 +6,308 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
+	"math"
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
-	"github.com/xprtrdma/xprtrdma/xprt/nfs"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/treecopy"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 )
 
-// namesDirectory reports whether a remote path can only be a directory's.
-func namesDirectory(remote string) bool {
-	_, name := path.Split(remote)
-	return name == "" || name == "." || name == ".."
+// A pair is a source, and the place that its copy is to have.
+type pair struct {
+	src, dst treecopy.Place
+
+	// isDst says that src is a directory, and dst the new one that the user has named.
+	// The same command would then put a second copy inside the first.
+	isDst bool
 }
 
-// addName adds a name to the remote path.
-func (r *nfsRun) addName(name string) {
-	r.remote, r.path = strings.TrimSuffix(r.remote, "/")+"/"+name, path.Join(r.path, name)
+// splitArgs takes the destination off the arguments of put or get.
+func splitArgs(args []string, names ...string) (sources []string, dst string, err error) {
+	if len(args) < 2 {
+		return nil, "", cli.WantArgs(args, names...)
+	}
+	sources, dst = args[:len(args)-1], args[len(args)-1]
+	if slices.Contains(args, "") {
+		return nil, "", cli.Usagef("an argument is empty")
+	}
+	if len(sources) > 1 && slices.Contains(args, "-") {
+		return nil, "", cli.Usagef("a FILE of - goes with only one source")
+	}
+	return sources, dst, nil
 }
 
-func (r *nfsRun) put(ctx context.Context, args []string) error {
-	if err := cli.WantArgs(args, "FILE", "ADDR:/EXPORT/NAME"); err != nil {
-		return err
+// parseEnd parses the server's end of a copy. local is an argument of the other end.
+func (r *run) parseEnd(local string, args ...string) ([]remote, error) {
+	files, err := r.parse(args...)
+	if _, notRemote := address.ParseRemote(local); err != nil && notRemote == nil {
+		return nil, cli.Usagef("the arguments are the wrong way round: the source comes first")
 	}
-	r.local, r.remote = args[0], args[1]
-	if err := r.parseRemote(); err != nil {
-		return err
+	return files, err
+}
+
+// nameInside returns the name that a source has inside a directory. As with cp, DIR/.
+// stands for what is in DIR.
+func nameInside(source string) string {
+	if name := path.Base(source); name != ".." && name != "/" {
+		return name
 	}
-	summary := func() string { return r.local + " -> " + r.remote }
-	if info, err := os.Stat(r.local); err == nil && info.IsDir() && r.recursive && r.local != "-" {
-		return r.run(ctx, summary, func() error { return r.putTree(ctx) })
-	}
-	if namesDirectory(r.path) {
-		if r.local == "-" {
-			return cli.Usagef("%q names no file for standard input to go to", r.remote)
-		}
-		r.addName(filepath.Base(r.local))
-	}
-	src, err := openSource(ctx, r.local)
+	return "."
+}
+
+func isDir(local string) bool {
+	info, err := os.Stat(local)
+	return err == nil && info.IsDir()
+}
+
+// isStream reports whether a local file is a pipe or a device, which is used as it is.
+func isStream(local string) bool {
+	info, err := os.Stat(local)
+	return local == "-" || err == nil && !info.IsDir() && !info.Mode().IsRegular()
+}
+
+func (r *run) put(ctx context.Context, args []string) error {
+	sources, last, err := splitArgs(args, "FILE", "ADDR:/EXPORT/NAME")
 	if err != nil {
 		return err
 	}
-	defer src.Close()
-	return r.run(ctx, summary, func() error {
-		fsys, name, err := r.mountParent(ctx)
-		if err != nil {
-			return err
+	remotes, err := r.parseEnd(sources[0], last)
+	if err != nil {
+		return err
+	}
+	dst, first := remotes[0], sources[0]
+	if first == "-" && dst.namesDirectory() {
+		return cli.Usagef("%q names no file for standard input to go to", dst.shown)
+	}
+	r.options.Privileged = r.config.Cred.UID == 0
+	return r.do(ctx, func() (err error) {
+		var m *treecopy.Mount
+		name, isTree := ".", len(sources) == 1 && first != "-" && isDir(first)
+		switch {
+		case isTree:
+			m, name, err = r.mountNearest(ctx, dst)
+		case len(sources) > 1 || dst.namesDirectory():
+			m, err = r.mount(ctx, dst.path)
+		default:
+			m, name, err = r.mountParent(ctx, dst)
 		}
-		defer r.showProgress(src.size)()
-		return r.putFile(ctx, fsys, name, src)
+		if err != nil {
+			return dst.failed(err)
+		}
+		var pairs []pair
+		for _, source := range sources {
+			p := pair{treecopy.Local(source), treecopy.Remote(m, name, dst.shown), isTree && name != "."}
+			if inside := nameInside(filepath.ToSlash(source)); name == "." && inside != "." {
+				p.dst = treecopy.Remote(m, inside, strings.TrimSuffix(dst.shown, "/")+"/"+inside)
+			}
+			pairs = append(pairs, p)
+		}
+		if len(sources) == 1 && isStream(first) && (first == "-" || !r.options.Preserve) {
+			return r.copy(ctx, pairs, dst.shown, func(c *treecopy.Copier) error { return putStream(ctx, c, first, pairs[0].dst) })
+		}
+		return r.copy(ctx, pairs, dst.shown, nil)
 	})
 }
 
-// checkRegular fails for a file that put must not overwrite, or get read.
-func checkRegular(info fs.FileInfo) error {
-	switch info.Mode().Type() {
-	case 0:
-		return nil
-	case fs.ModeDir:
-		return errors.New("is a directory")
-	case fs.ModeSymlink:
-		return errors.New("is a symbolic link; name its target")
-	}
-	return errors.New("is not a regular file")
-}
-
-func (r *nfsRun) putFile(ctx context.Context, fsys *nfs.FS, name string, src *source) error {
-	// Most files are new, and an exclusive create follows no link.
-	f, err := fsys.OpenFile(ctx, name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, src.perm)
-	if errors.Is(err, fs.ErrExist) {
-		var info fs.FileInfo
-		if info, err = fsys.Lstat(ctx, name); err == nil {
-			err = checkRegular(info)
+// putStream copies a pipe or a device. Opening or reading one may wait for ever, so
+// that is left to a goroutine which Ctrl-C need not wait for.
+func putStream(ctx context.Context, c *treecopy.Copier, name string, dst treecopy.Place) error {
+	r, w := io.Pipe()
+	defer r.Close()
+	defer context.AfterFunc(ctx, func() { w.CloseWithError(ctx.Err()) })()
+	in := os.Stdin
+	go func() {
+		var err error
+		if name != "-" {
+			in, err = os.Open(name)
 		}
 		if err == nil {
-			f, err = fsys.OpenFile(ctx, name, os.O_WRONLY|os.O_TRUNC, 0)
+			defer in.Close()
+			_, err = io.Copy(w, in)
 		}
-	}
+		w.CloseWithError(err)
+	}()
+	return c.CopyIn(r, name, dst)
+}
+
+func (r *run) get(ctx context.Context, args []string) error {
+	names, local, err := splitArgs(args, "ADDR:/EXPORT/NAME", "FILE")
 	if err != nil {
 		return err
 	}
-	f = f.WithContext(ctx)
-	counted := &countedSource{source: src, run: r}
-	n, err := f.ReadFrom(counted)
-	r.bytes.Add(n - counted.n)
-	switch err = cmp.Or(err, f.Close()); {
-	case err == nil:
-		r.files.Add(1)
-		return nil
-	case ctx.Err() != nil:
-		return errors.New("interrupted; the file on the server is incomplete")
-	}
-	return fmt.Errorf("%w; the file on the server is incomplete", cli.WithoutPath(err))
-}
-
-// A countedSource keeps a run's counts as a file is read.
-type countedSource struct {
-	source *source
-	run    *nfsRun
-	n      int64
-	offset int64 // in the source, once it is known
-}
-
-func (c *countedSource) Read(p []byte) (int, error) {
-	n, err := c.source.Read(p)
-	c.n, c.offset = c.n+int64(n), c.offset+int64(n)
-	c.run.bytes.Add(int64(n))
-	return n, err
-}
-
-// Seek goes back only to write again what a restarted server has lost.
-func (c *countedSource) Seek(offset int64, whence int) (int64, error) {
-	at, err := c.source.Seek(offset, whence)
-	if back := c.offset - at; err == nil && back > 0 {
-		c.n -= back
-		c.run.bytes.Add(-back)
-		c.run.rewritten.Add(back)
-	}
-	c.offset = at
-	return at, err
-}
-
-func (r *nfsRun) get(ctx context.Context, args []string) error {
-	if err := cli.WantArgs(args, "ADDR:/EXPORT/NAME", "FILE"); err != nil {
-		return err
-	}
-	r.remote, r.local = args[0], args[1]
-	summary := func() string { return r.remote + " -> " + r.local }
-	switch err := r.parseRemote(); {
+	sources, err := r.parseEnd(local, names...)
+	toDir := local != "-" && isDir(local)
+	switch {
 	case err != nil:
 		return err
-	case r.local == "":
-		return cli.Usagef("FILE is empty")
-	case r.local == "-" && r.JSON:
+	case local == "-" && r.JSON:
 		return cli.Usagef("--json and a FILE of - would both use standard output")
-	case r.local == "-" && r.recursive:
+	case local == "-" && r.options.Recursive:
 		return cli.Usagef("-r cannot copy to standard output")
-	case r.recursive:
-		return r.run(ctx, summary, func() error { return r.getTree(ctx) })
-	case namesDirectory(r.path):
-		return cli.Usagef("%q names a directory; -r copies one", r.remote)
-	case r.local == "-":
-		summary = nil
+	case len(sources) == 1 && sources[0].namesDirectory() && !r.options.Recursive:
+		return cli.Usagef("%q names a directory; -r copies one", sources[0].shown)
+	case len(sources) > 1 && !toDir:
+		return fmt.Errorf("cannot write %s: several sources need a directory that exists", local)
 	}
-	dst, err := findDestination(r.local, path.Base(r.path), r.Stdout)
-	if err != nil {
-		return err
+	r.options.Privileged = os.Geteuid() == 0
+	mount := r.mountParent
+	if r.options.Recursive {
+		mount = r.mountNearest
 	}
-	return r.run(ctx, summary, func() error {
-		fsys, name, err := r.mountParent(ctx)
-		if err != nil {
-			return err
+	return r.do(ctx, func() error {
+		var pairs []pair
+		var unmounted error
+		for _, src := range sources {
+			m, name, err := mount(ctx, src)
+			if err != nil && (len(sources) == 1 || ctx.Err() != nil) {
+				return src.failed(err)
+			}
+			if err != nil {
+				r.Warnf("%v", r.Explain(src.failed(err)))
+				unmounted = cli.ErrReported
+				continue
+			}
+			to := local
+			if toDir || name != "." && os.IsPathSeparator(local[len(local)-1]) {
+				to = filepath.Join(local, filepath.Base(nameInside(src.path)))
+			}
+			pairs = append(pairs, pair{treecopy.Remote(m, name, src.shown), treecopy.Local(to), name == "." && !toDir})
 		}
-		return r.getOne(ctx, fsys, name, dst)
+		if len(pairs) == 1 && isStream(pairs[0].dst.String()) && (local == "-" || !toDir && !r.options.Preserve) {
+			return r.copy(ctx, pairs, local, func(c *treecopy.Copier) error { return r.getStream(c, pairs[0].src, local) })
+		}
+		return cmp.Or(r.copy(ctx, pairs, local, nil), unmounted)
 	})
 }
 
-// getOne copies the file that the user has named.
-func (r *nfsRun) getOne(ctx context.Context, fsys *nfs.FS, name string, dst *destination) error {
-	info, err := fsys.Lstat(ctx, name)
-	if err == nil {
-		err = checkRegular(info)
+func (r *run) getStream(c *treecopy.Copier, src treecopy.Place, name string) error {
+	if name == "-" {
+		return c.CopyOut(src, r.Stdout, name)
 	}
+	out, err := os.OpenFile(name, os.O_WRONLY, 0)
 	if err != nil {
-		return err
+		return fmt.Errorf("cannot write %s: %w", name, cli.WithoutPath(err))
 	}
-	r.local = dst.name
-	defer r.showProgress(info.Size())()
-	return r.getFile(ctx, fsys, name, dst)
+	return cmp.Or(c.CopyOut(src, out, name), out.Close())
 }
 
-func (r *nfsRun) getFile(ctx context.Context, fsys *nfs.FS, name string, dst *destination) error {
-	f, err := fsys.Open(ctx, name)
-	if err != nil {
+// copy copies the pairs to dst, shows the progress, and fills in the session's result.
+// If stream is not nil, it does the copying.
+func (r *run) copy(ctx context.Context, pairs []pair, dst string, stream func(*treecopy.Copier) error) error {
+	r.options.Warn = func(err error) { r.Warnf("%v", r.Explain(err)) }
+	c := treecopy.New(ctx, r.options)
+	stopProgress := r.showProgress(c, pairs)
+	if stream != nil {
+		c.Fail(stream(c))
+	} else {
+		taken := map[string]treecopy.Place{}
+		for _, p := range pairs {
+			if other, ok := taken[p.dst.String()]; ok {
+				c.Fail(fmt.Errorf("cannot copy %v: %v goes to %v already", p.src, other, p.dst))
+				continue
+			}
+			taken[p.dst.String()] = p.src
+			c.Copy(p.src, p.dst)
+		}
+	}
+	err := c.Wait()
+	stopProgress()
+	r.result.Files, r.result.Bytes = c.Files.Load(), c.Bytes.Load()
+	r.result.Rewritten = c.Rewritten.Load()
+
+	many, failed := r.options.Recursive || len(pairs) > 1, c.Failed.Load()
+	switch {
+	case err != nil && ctx.Err() != nil:
+		err = errors.New("interrupted")
+	case err != nil || failed == 0:
+	case !many || failed == 1 && r.result.Files == 0:
+		return cli.ErrReported
+	default:
+		err = fmt.Errorf("%s, and %s copied", units.Plural(failed, "failure"), units.Plural(r.result.Files, "file"))
+	}
+	if err != nil && many {
+		return fmt.Errorf("%w; %s", err, howToFinish(pairs))
+	}
+	if err != nil || dst == "-" {
 		return err
 	}
-	defer f.Close()
-	f = f.WithContext(ctx)
-	before, err := f.Stat()
-	if err != nil {
-		return err
+	r.summary = fmt.Sprintf("%s -> %s: ", units.Plural(len(pairs), "source"), dst)
+	if len(pairs) == 1 {
+		r.summary = fmt.Sprintf("%v -> %v: ", pairs[0].src, pairs[0].dst)
 	}
-	if err := dst.open(before.Mode().Perm()); err != nil {
-		return err
+	if many || r.options.Update {
+		r.summary += units.Plural(r.result.Files, "file") + ", "
 	}
-	defer dst.discard()
-	n, err := f.WriteTo(&boundedWriter{dst, before.Size(), r})
-	if err != nil {
-		return err
-	}
-	switch after, err := f.Stat(); {
-	case err != nil:
-		return err
-	case n != before.Size() || after.Size() != before.Size():
-		return errChanged
-	case !after.ModTime().Equal(before.ModTime()) && !r.ignoreMtime:
-		return fmt.Errorf("%w, to judge by its modification time; for a server that does not keep those, give --ignore-mtime", errChanged)
-	}
-	if err := dst.keep(); err != nil {
-		return err
-	}
-	r.files.Add(1)
+	r.summary += units.Plural(r.result.Bytes, "byte")
 	return nil
 }
 
-var errChanged = errors.New("the file changed on the server during the copy")
-
-// A boundedWriter keeps a run's count, and ends the copy of a file that grows.
-type boundedWriter struct {
-	w    io.Writer
-	left int64
-	run  *nfsRun
+func howToFinish(pairs []pair) string {
+	advice := "to finish the copy, run the command again with --update"
+	if len(pairs) == 1 && pairs[0].isDst {
+		advice += ", and with " + shellWord(strings.TrimSuffix(pairs[0].src.String(), "/")+"/.") + " as its source"
+	}
+	return advice
 }
 
-func (b *boundedWriter) Write(p []byte) (int, error) {
-	if b.left -= int64(len(p)); b.left < 0 {
-		return 0, errChanged
+var plainWord = regexp.MustCompile(`^[\pL\pN_./:@%+,=-]+$`)
+
+// shellWord quotes s if a shell would not take it as it is.
+func shellWord(s string) string {
+	if plainWord.MatchString(s) {
+		return s
 	}
-	n, err := b.w.Write(p)
-	b.run.bytes.Add(int64(n))
-	return n, err
+	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
+}
+
+// showProgress keeps a status line up, if a person is watching. It adds up the sources
+// beside the copy, which so starts at once. stop must be called after the copier's Wait.
+func (r *run) showProgress(c *treecopy.Copier, pairs []pair) (stop func()) {
+	if !r.Stderr.Live {
+		return func() {}
+	}
+	var total atomic.Int64
+	var measuring sync.WaitGroup
+	measuring.Go(func() {
+		var sum int64
+		for _, p := range pairs {
+			sum += c.Measure(p.src)
+		}
+		total.Store(sum)
+	})
+	start := time.Now()
+	stopShowing := r.Stderr.ShowProgress(func() string {
+		return progress(c.Bytes.Load(), c.Passed.Load(), total.Load(), time.Since(start))
+	})
+	return func() {
+		stopShowing()
+		measuring.Wait()
+	}
+}
+
+// progress takes the bytes that were moved, those that did not need to be, and the
+// number of both that there are in all, or 0 if that is not known.
+func progress(moved, passed, total int64, elapsed time.Duration) string {
+	done, rate := moved+passed, float64(moved)/elapsed.Seconds()
+	switch {
+	case total == 0 || done > total:
+		return fmt.Sprintf("%s, %s/s", units.Bytes(float64(done)), units.Bytes(rate))
+	case done == total:
+		return fmt.Sprintf("100%% of %s, waiting for the disk", units.Bytes(float64(total)))
+	}
+	line := fmt.Sprintf("%3.0f%% of %s", math.Floor(100*float64(done)/float64(total)), units.Bytes(float64(total)))
+	if moved > 0 {
+		line += fmt.Sprintf(", %s/s, %v left", units.Bytes(rate), time.Duration(math.Ceil(float64(total-done)/rate))*time.Second)
+	}
+	return line
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"path"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -26,31 +27,31 @@ type listedEntry struct {
 	Target string `json:"target,omitzero"`
 }
 
-func (r *nfsRun) ls(ctx context.Context, args []string) error {
+func (r *run) ls(ctx context.Context, args []string) error {
 	if err := cli.WantArgs(args, "ADDR:/DIR"); err != nil {
 		return err
 	}
-	r.remote = args[0]
-	if err := r.parseRemote(); err != nil {
-		return err
-	}
-	return r.run(ctx, nil, func() error {
-		fsys, name, err := r.mountNearest(ctx)
+	return r.each(ctx, args, func(file remote) error {
+		r.result.Entries = []listedEntry{}
+		m, name, err := r.mountNearest(ctx, file)
+		if err == nil {
+			err = r.list(ctx, m.FS, name)
+		} else if path.Clean(file.path) == "/" { // In version 3 the exports have no common root.
+			for _, export := range r.exports(ctx) {
+				r.result.Entries, err = append(r.result.Entries, listedEntry{Name: terminal.Safe(export)}), nil
+			}
+		}
 		if err != nil {
 			return err
 		}
-		r.entries = []listedEntry{}
-		if err := r.list(ctx, fsys, name); err != nil {
-			return err
-		}
-		slices.SortFunc(r.entries, func(a, b listedEntry) int { return strings.Compare(a.Name, b.Name) })
+		slices.SortFunc(r.result.Entries, func(a, b listedEntry) int { return strings.Compare(a.Name, b.Name) })
 		r.printEntries()
 		return nil
 	})
 }
 
 // list notes the entries of the mounted directory, or the one file that name names.
-func (r *nfsRun) list(ctx context.Context, fsys *nfs.FS, name string) error {
+func (r *run) list(ctx context.Context, fsys *nfs.FS, name string) error {
 	if name != "." {
 		info, err := fsys.Lstat(ctx, name)
 		if err != nil {
@@ -69,7 +70,7 @@ func (r *nfsRun) list(ctx context.Context, fsys *nfs.FS, name string) error {
 	return nil
 }
 
-func (r *nfsRun) noteEntry(ctx context.Context, fsys *nfs.FS, e fs.DirEntry) error {
+func (r *run) noteEntry(ctx context.Context, fsys *nfs.FS, e fs.DirEntry) error {
 	entry := listedEntry{Name: terminal.Safe(e.Name())}
 	if info, err := e.Info(); err == nil && r.long {
 		attr := nfs.AttrOf(info)
@@ -79,11 +80,11 @@ func (r *nfsRun) noteEntry(ctx context.Context, fsys *nfs.FS, e fs.DirEntry) err
 	if e.Type() == fs.ModeSymlink && r.long {
 		target, err := fsys.Readlink(ctx, e.Name())
 		if err != nil {
-			return r.remoteError(e.Name(), err)
+			return fmt.Errorf("%s: %w", e.Name(), cli.WithoutPath(err))
 		}
 		entry.Target = terminal.Safe(target)
 	}
-	r.entries = append(r.entries, entry)
+	r.result.Entries = append(r.result.Entries, entry)
 	return nil
 }
 
@@ -108,10 +109,10 @@ func unixMode(mode fs.FileMode) string {
 	return string(s)
 }
 
-func (r *nfsRun) printEntries() {
+func (r *run) printEntries() {
 	var text strings.Builder
 	table := tabwriter.NewWriter(&text, 0, 0, 1, ' ', 0)
-	for _, e := range r.entries {
+	for _, e := range r.result.Entries {
 		switch {
 		case !r.long:
 			fmt.Fprintln(&text, e.Name)

@@ -1,0 +1,285 @@
+package nfscmd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/treecopy"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
+	"github.com/xprtrdma/xprtrdma/internal/address"
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
+	"github.com/xprtrdma/xprtrdma/internal/reserved"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/nfs"
+)
+
+const (
+	// graceTime outlasts the 90 s for which a server refuses work after a restart.
+	graceTime = 3 * time.Minute
+
+	// farewellTime is how long an interrupted command waits for changes that it has sent.
+	farewellTime = 5 * time.Second
+)
+
+// A remote is an argument that names a file on the server.
+type remote struct {
+	path  string
+	shown string // as typed, without a URL's options
+}
+
+// namesDirectory reports whether the path can only be a directory's.
+func (f remote) namesDirectory() bool {
+	_, name := path.Split(f.path)
+	return name == "" || name == "." || name == ".."
+}
+
+func (f remote) failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", f.shown, cli.WithoutPath(err))
+}
+
+// split takes the last name off a path. It does not clean the rest, since only the
+// server knows where "link/.." leads.
+func split(p string) (dir, name string) {
+	dir, name = path.Split(strings.TrimRight(p, "/"))
+	return "/" + strings.Trim(dir, "/"), name
+}
+
+// A session is a command's connection to one server, its mounts there, and its report.
+type session struct {
+	*cli.Env
+	config nfs.Config
+	server address.Remote // without a path
+
+	tally    cli.Tally
+	stats    func() xprt.Stats
+	provider string // for --json
+	over     string // for people
+
+	mu      sync.Mutex
+	mounts  map[string]*treecopy.Mount
+	mounted time.Time // the first
+
+	// These are for the command to set.
+	result  result
+	summary string // what was copied where
+}
+
+// A result is the object that --json prints.
+type result struct {
+	cli.Report
+	Bytes     int64         `json:"bytes"`
+	Rewritten int64         `json:"bytes_rewritten"`
+	Files     int64         `json:"files"`
+	Entries   []listedEntry `json:"entries,omitzero"`
+	Space     []spaceEntry  `json:"space,omitzero"`
+}
+
+// declareSessionFlags adds the flags that say how to mount, and returns what makes a
+// session once they are parsed.
+func declareSessionFlags(flags *cli.Flags) func(*cli.Env) (*session, error) {
+	s := &session{tally: cli.NewTally(), mounts: map[string]*treecopy.Mount{}}
+	c := &s.config
+	c.Cred, c.Umask = nfs.ProcessCred(), &treecopy.Umask
+	flags.BoolVar(&c.TCP, "tcp", false, "use TCP, by default to port 2049, in place of RDMA")
+	flags.Func("vers", "the `VERSION` of NFS: 3 or 4.1 (default: 4.1 where the server has it)", func(text string) (err error) {
+		c.Version, err = address.Version(text)
+		return err
+	})
+	flags.Func("uid", "call as user `N` (default: as this process)", func(text string) (err error) {
+		c.Cred.UID, err = address.ID(text)
+		return err
+	})
+	flags.Func("gid", "call as group `N` alone (default: as this process)", func(text string) (err error) {
+		c.Cred.GIDs = nil
+		c.Cred.GID, err = address.ID(text)
+		return err
+	})
+	mountPort := cli.MountPortFlag(flags)
+	size := flags.Size("size", 0, 1, 1<<20, "the most `BYTES` in a READ or WRITE (default: as the server prefers)")
+	depth := flags.Count("depth", 0, 1, 256, "keep `N` calls in flight (default: 4 MiB of them, from 4 to 32)")
+
+	return func(e *cli.Env) (*session, error) {
+		if c.TCP && flags.Given("provider") {
+			return nil, cli.Usagef("--tcp uses no RDMA, and so no --provider")
+		}
+		s.Env = e
+		c.MountPort, c.BlockSize, c.Depth = uint16(*mountPort), *size, *depth
+		c.Source, c.Timeout = e.ProviderConfig.Source, e.Timeout
+		if !flags.Given("timeout") {
+			c.Timeout = graceTime // A call that gets no answer still ends sooner: see meteredConn.
+		}
+		return s, nil
+	}
+}
+
+// parse takes arguments that name files on one server.
+func (s *session) parse(args ...string) (files []remote, err error) {
+	for i, arg := range args {
+		r, err := address.ParseRemote(arg)
+		if err != nil {
+			return nil, cli.Usagef("%q: %w", arg, err)
+		}
+		shown := arg
+		if strings.HasPrefix(strings.ToLower(arg), "nfs://") {
+			shown, _, _ = strings.Cut(arg, "?")
+		}
+		files = append(files, remote{r.Path, shown})
+		if r.Path = ""; r.Proto == "" && s.config.TCP {
+			r.Proto = "tcp"
+		}
+		if i > 0 && r.String() != s.server.String() {
+			return nil, cli.Usagef("%q and %q differ in their server or its options", args[0], arg)
+		}
+		s.server = r
+	}
+	return files, nil
+}
+
+// A meteredConn counts and times the calls that go through it, and gives each --timeout.
+type meteredConn struct {
+	nfs.Conn
+	session *session
+}
+
+func (c meteredConn) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
+	if limit := time.Now().Add(c.session.Timeout); call.Deadline.IsZero() || call.Deadline.After(limit) {
+		defer func(own time.Time) { call.Deadline = own }(call.Deadline)
+		call.Deadline = limit
+	}
+	return c.session.tally.RoundTrip(ctx, c.Conn, call)
+}
+
+func (s *session) connect(ctx context.Context) (io.Closer, error) {
+	addr, cfg := s.server.Addr(), s.ClientConfig()
+	cfg.Connections = s.server.Connections
+	if s.server.Proto != "tcp" {
+		client, info, err := s.Dial(ctx, addr, cfg)
+		if err != nil {
+			return nil, err
+		}
+		s.server.Host, s.config.Provider = info.Verbs.RemoteAddr.Addr().String(), info.Verbs.Provider
+		s.config.Conn, s.stats = meteredConn{client, s}, client.Stats
+		s.provider, s.over = info.Verbs.Provider.Name(), cli.DescribeProvider(info.Verbs)
+		return client, nil
+	}
+	dialer := &reserved.Dialer{Source: s.config.Source, First: reserved.Prefer}
+	client, err := xprt.DialTCP(ctx, dialer.Dial, addr, cfg)
+	if err != nil {
+		return nil, cli.DialError(addr, s.Explain(err))
+	}
+	s.config.Conn, s.stats = meteredConn{client, s}, client.Stats
+	s.provider, s.over = "tcp", "TCP"
+	return client, nil
+}
+
+// do connects, does the work, unmounts and reports.
+func (s *session) do(ctx context.Context, work func() error) error {
+	client, err := s.connect(ctx)
+	if err != nil {
+		return err
+	}
+	before := load.Mallocs()
+	err = work()
+	m := &s.tally.Result
+	m.Mallocs, m.Bytes = load.Mallocs()-before, uint64(s.result.Bytes)
+	if len(s.mounts) > 0 {
+		m.Elapsed = time.Since(s.mounted)
+	}
+	farewell, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewellTime)
+	defer cancel()
+	for _, mount := range s.mounts {
+		_ = mount.Unmount(farewell) // A file that was not closed, or a change in doubt, has failed the work already.
+	}
+	_ = client.Close() // The calls have ended, so nothing is left to fail.
+
+	if err != nil {
+		m.Errors = max(m.Errors, 1)
+	} else if s.summary != "" {
+		s.summarize(*m)
+	}
+	s.result.Report = cli.NewReport(s.provider, *m, s.stats())
+	return cmp.Or(s.PrintJSON(s.result), s.Explain(err))
+}
+
+func (s *session) summarize(m cli.Measurement) {
+	notes := ""
+	if reconnects := s.stats().Reconnects; reconnects > 0 {
+		notes += ", " + units.Plural(reconnects, "reconnect")
+	}
+	if n := s.result.Rewritten; n > 0 {
+		notes += fmt.Sprintf(", %s written again after the server restarted", units.Bytes(float64(n)))
+	}
+	s.Printf("%s in %s, %s/s%s, over %s\n", terminal.Safe(s.summary), units.Duration(m.Elapsed),
+		units.Bytes(units.Ratio(m.Bytes, m.Elapsed.Seconds())), notes, s.over)
+}
+
+func (s *session) url(dir string) string {
+	r := s.server
+	r.Path = dir
+	return r.String()
+}
+
+// mount mounts a directory until the session ends.
+func (s *session) mount(ctx context.Context, dir string) (*treecopy.Mount, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if m := s.mounts[dir]; m != nil {
+		return m, nil
+	}
+	if len(s.mounts) == 0 {
+		defer s.Stderr.ShowProgress(func() string { return "mounting " + dir })()
+		defer func() { s.mounted = time.Now() }()
+	}
+	fsys, err := nfs.Mount(ctx, s.url(dir), &s.config)
+	if errors.Is(err, nfs.ErrNoMountPort) {
+		err = fmt.Errorf("%w; if you know its port, give --mount-port", cli.WithoutPath(err))
+	}
+	if err != nil {
+		return nil, err
+	}
+	s.mounts[dir] = &treecopy.Mount{FS: fsys, Below: func(ctx context.Context, name string) (*treecopy.Mount, error) {
+		return s.mount(ctx, strings.TrimSuffix(dir, "/")+"/"+name)
+	}}
+	return s.mounts[dir], nil
+}
+
+// exports returns what the server's MOUNT lists, if it has one.
+func (s *session) exports(ctx context.Context) []string {
+	exports, _ := nfs.Exports(ctx, s.url("/"), &s.config) // They only add to what is known.
+	return exports
+}
+
+// mountParent mounts the directory that holds a file, and returns the file's name in it.
+func (s *session) mountParent(ctx context.Context, file remote) (*treecopy.Mount, string, error) {
+	dir, name := split(file.path)
+	m, err := s.mount(ctx, dir)
+	if _, refused := errors.AsType[nfs.Status](err); refused && slices.Contains(s.exports(ctx), path.Clean(file.path)) {
+		err = fmt.Errorf("that is the export itself; name a file in it, as in %s/NAME", path.Clean(file.path))
+	}
+	return m, cmp.Or(name, "."), err
+}
+
+// mountNearest mounts a file that is a directory, and returns the name ".". If it is
+// anything else, or missing, it does as mountParent does.
+func (s *session) mountNearest(ctx context.Context, file remote) (*treecopy.Mount, string, error) {
+	m, err := s.mount(ctx, file.path)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
+		return s.mountParent(ctx, file)
+	}
+	return m, ".", err
+}

@@ -1,0 +1,128 @@
+//go:build linux
+
+package treecopy
+
+import (
+	"context"
+	"io/fs"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func shell(t *testing.T, script string) string {
+	t.Helper()
+	out, err := exec.Command("sh", "-ec", script).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v: %s", script, err, out)
+	}
+	return strings.TrimSpace(string(out))
+}
+
+// copyAll returns the warnings of a copy.
+func copyAll(t *testing.T, opts Options, src, dst Place) (c *Copier, warnings string) {
+	t.Helper()
+	warned := make(chan error, 10)
+	opts.Recursive, opts.Warn = true, func(err error) { warned <- err }
+	c = New(t.Context(), opts)
+	c.Copy(src, dst)
+	if err := c.Wait(); err != nil {
+		t.Fatal(err)
+	}
+	for len(warned) > 0 {
+		warnings += (<-warned).Error() + "\n"
+	}
+	return c, warnings
+}
+
+// A caseless directory takes names without regard to case.
+type caseless struct{ dir }
+
+func (d caseless) Lstat(ctx context.Context, name string) (fs.FileInfo, error) {
+	return d.dir.Lstat(ctx, strings.ToLower(name))
+}
+
+func (d caseless) Rename(ctx context.Context, oldname, newname string) error {
+	return d.dir.Rename(ctx, oldname, strings.ToLower(newname))
+}
+
+func (d caseless) openDir(ctx context.Context, name string, listed fs.DirEntry) (dir, error) {
+	sub, err := d.dir.openDir(ctx, name, listed)
+	return caseless{sub}, err
+}
+
+func TestNamesThatTheDestinationWouldMerge(t *testing.T) {
+	t.Chdir(t.TempDir())
+	shell(t, "mkdir src; echo 1 >src/name; echo 2 >src/NAME")
+	if c, warnings := copyAll(t, Options{}, Local("src"), Local("exact")); c.Files.Load() != 2 || warnings != "" {
+		t.Errorf("%d files: %s", c.Files.Load(), warnings)
+	}
+	dst := Local("folded")
+	dst.dir = caseless{dst.dir}
+	if c, warnings := copyAll(t, Options{}, Local("src"), dst); c.Files.Load() != 1 || c.Failed.Load() != 1 || !strings.Contains(warnings, "takes its name for that of") {
+		t.Errorf("%d files: %s", c.Files.Load(), warnings)
+	}
+}
+
+// An ownerless directory refuses to give a file away.
+type ownerless struct{ dir }
+
+func (ownerless) Lchown(context.Context, string, int, int) error { return fs.ErrPermission }
+
+func TestRefusedOwnerGrantsNothingToAnother(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can make a file of another's")
+	}
+	t.Chdir(t.TempDir())
+	shell(t, "touch src; chown 12:34 src; chmod 6774 src")
+	dst := Local("dst")
+	dst.dir = ownerless{dst.dir}
+	c, warnings := copyAll(t, Options{Preserve: true, Privileged: true}, Local("src"), dst)
+	if mode := shell(t, "stat -c %a dst"); mode != "744" || c.Failed.Load() != 1 || !strings.Contains(warnings, "owners of 1 file") {
+		t.Errorf("mode %s, %d failures: %s", mode, c.Failed.Load(), warnings)
+	}
+}
+
+func TestMeasure(t *testing.T) {
+	t.Chdir(t.TempDir())
+	shell(t, "mkdir -p src/d; echo 1 >src/a; truncate -s 1M src/d/holes; echo 2 >src/x.tmp; ln -s a src/link")
+	var opts Options
+	if err := opts.Exclude.Add("*.tmp"); err != nil {
+		t.Fatal(err)
+	}
+	measurer := New(t.Context(), opts)
+	total := measurer.Measure(Local("src"))
+	if err := measurer.Wait(); err != nil || total != 1<<20+2 {
+		t.Errorf("the total is %d, %v", total, err)
+	}
+	if c, _ := copyAll(t, opts, Local("src"), Local("dst")); c.Bytes.Load()+c.Passed.Load() != total {
+		t.Errorf("the progress ends at %d and %d", c.Bytes.Load(), c.Passed.Load())
+	}
+}
+
+func TestPatterns(t *testing.T) {
+	for _, tc := range []struct{ pattern, matches, spares string }{
+		{"*.tmp", "x.tmp src/x.tmp src/d/.tmp", "src/x.tmp.gz"},
+		{"cache/", "src/cache/ src/d/cache/", "src/cache"},
+		{"/logs", "src/logs src/logs/", "logs src/d/logs"},
+		{"./d/[!a]", "src/d/b", "src/d/a src/e/d/b"},
+		{"**/d/f", "src/d/f src/e/d/f d/f", "src/f src/dd/f"},
+	} {
+		var ps Patterns
+		if err := ps.Add(tc.pattern); err != nil {
+			t.Fatal(err)
+		}
+		for want, paths := range map[bool]string{true: tc.matches, false: tc.spares} {
+			for path := range strings.FieldsSeq(paths) {
+				if name, isDir := strings.CutSuffix(path, "/"); ps.match(strings.Split(name, "/"), isDir) != want {
+					t.Errorf("%s should match %s: %t", tc.pattern, path, want)
+				}
+			}
+		}
+	}
+}

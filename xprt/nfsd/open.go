@@ -94,7 +94,7 @@ func (c *call) open4() status {
 	}
 	// Whoever has made a file may use it, whatever its mode, and go on after a restart.
 	// Each READ and WRITE is checked all the same.
-	if !created && !(reclaim && c.caller.UID == f.attr.UID) {
+	if ownReclaim := reclaim && c.caller.UID == f.attr.UID; !created && !ownReclaim {
 		if st := c.mayOpen(&f, needs); st != ok {
 			return st
 		}

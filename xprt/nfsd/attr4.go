@@ -146,8 +146,14 @@ func (c *call) change4() (change Change, set proto.Bitmap, st status) {
 	case !set.Without(writableAttrs).Empty():
 		return change, set, proto.ErrInval
 	}
-	id := func() *uint32 {
-		n, err := strconv.ParseUint(values.String(proto.MaxOpaque), 10, 32)
+	id := func(isGroup bool) *uint32 {
+		name := values.String(proto.MaxOpaque)
+		n, err := strconv.ParseUint(name, 10, 32)
+		if err != nil && c.s.cfg.Kerberos != nil {
+			if n = uint64(idNamed(name, isGroup)); n != noID {
+				err = nil
+			}
+		}
 		if err != nil {
 			st = proto.ErrBadOwner
 		}
@@ -173,9 +179,9 @@ func (c *call) change4() (change Change, set proto.Bitmap, st status) {
 		case proto.AttrMode:
 			change.Mode = new(proto.ModeOfPerm(values.Word()))
 		case proto.AttrOwner:
-			change.UID = id()
+			change.UID = id(false)
 		case proto.AttrOwnerGroup:
-			change.GID = id()
+			change.GID = id(true)
 		case proto.AttrTimeAccessSet:
 			atime = timeToSet()
 		case proto.AttrTimeModifySet:

@@ -40,6 +40,7 @@ type callState struct {
 
 	chunks []xprt.Payload // the Read chunks that the arguments have not reached yet
 
+	weak      bool // The caller lacks the Kerberos service that files need.
 	badHandle bool // A handle among version 3's arguments was malformed.
 	compound
 }

@@ -34,8 +34,7 @@ func (c *call) mnt() {
 	}
 	if c.putStatus(st) {
 		c.putHandle(dir.handle)
-		c.out.Word(uint32(len(c.s.flavors)))
-		c.out.Words(c.s.flavors...)
+		c.putSecurity(true)
 	}
 }
 

@@ -20,14 +20,26 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 // Config holds a server's settings. A zero field means its default.
 type Config struct {
 	// Allow has the networks whose clients are served. The default is loopback
-	// alone. Any program on such a client can claim to be any user.
+	// alone. Without Kerberos, any program on such a client can claim to be any user.
 	Allow []netip.Prefix
+
+	// Kerberos, if set, has the server's keys, as a krb5.Acceptor does. Files are then
+	// served only to callers who use it, with Security or a stronger service. That
+	// defaults to gss.None, and so allows krb5, krb5i and krb5p.
+	Kerberos gss.Acceptor
+	Security gss.Service
+
+	// UserOf returns the user that a principal acts as, or nil for nobody. Its answer
+	// is kept for a minute, and its error denies the call. By default a user of the
+	// server's realm has the account of that name, as package os/user finds it.
+	UserOf func(gss.Caller) (*User, error)
 
 	// ReadOnly refuses every change.
 	ReadOnly bool
@@ -76,8 +88,8 @@ type Server struct {
 	info    Info
 	log     *logqueue.Queue
 
-	// flavors has the security flavors that clients may use, the best first.
-	flavors []uint32
+	front xprt.Handler // the reply cache, inside RPCSEC_GSS if there is Kerberos
+	users users
 
 	replies  *drc.Cache // in front of version 3
 	state    *state     // of version 4.1
@@ -96,7 +108,7 @@ func New(backend Backend, cfg *Config) (*Server, error) {
 	if backend == nil {
 		return nil, errors.New("nfsd: the backend is nil")
 	}
-	s := &Server{backend: backend, info: backend.Info(), flavors: []uint32{rpcmsg.AuthSys}, handleSeed: maphash.MakeSeed()}
+	s := &Server{backend: backend, info: backend.Info(), handleSeed: maphash.MakeSeed()}
 	if cfg != nil {
 		s.cfg = *cfg
 	}
@@ -124,6 +136,10 @@ func New(backend Backend, cfg *Config) (*Server, error) {
 		Lingers:       func(req *xprt.Request) bool { return rpcmsg.MethodOf(req.Msg).Procedure != proto.ProcWrite },
 		MeterProvider: s.cfg.Telemetry.MeterProvider,
 	})
+	s.front = s.replies
+	if s.cfg.Kerberos != nil {
+		s.front = &gss.Server{Acceptor: s.cfg.Kerberos, Handler: s.replies, Plain: s.replies, Logger: s.cfg.Telemetry.Logger}
+	}
 	s.publish()
 	return s, nil
 }
@@ -136,6 +152,12 @@ func (c *Config) complete() error {
 		return errors.New("MaxClients, MaxOpens and MaxLocks must be positive, or 0 for the default")
 	case slices.ContainsFunc(c.Allow, func(p netip.Prefix) bool { return !p.IsValid() }):
 		return errors.New("a network in Allow is not valid")
+	case c.Security > gss.Privacy, c.Security != 0 && c.Kerberos == nil:
+		return fmt.Errorf("a Security of %v needs Kerberos, and must be one of package gss's services", c.Security)
+	}
+	c.Security = cmp.Or(c.Security, gss.None)
+	if c.UserOf == nil {
+		c.UserOf = systemUser
 	}
 	c.Allow = slices.Clone(c.Allow)
 	if len(c.Allow) == 0 {
@@ -164,12 +186,13 @@ func (s *Server) Close() error {
 
 // Inline implements [xprt.InlineHandler].
 func (s *Server) Inline(_, _, procedure uint32) bool {
-	return s.info.NeverBlocks || procedure == proto.ProcNull
+	// Finding a principal's user may block.
+	return s.info.NeverBlocks && s.cfg.Kerberos == nil || procedure == proto.ProcNull
 }
 
 // ServeRPC implements [xprt.Handler].
 func (s *Server) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
-	s.replies.ServeRPC(ctx, req, resp)
+	s.front.ServeRPC(ctx, req, resp)
 }
 
 var calls = sync.Pool{New: func() any { return new(call) }}
@@ -245,6 +268,9 @@ func (c *call) authenticate(header *rpcmsg.Call) (authStat uint32) {
 		return authTooWeak
 	}
 	c.caller = Caller{UID: nobody, GID: nobody, Groups: c.caller.Groups[:0], Addr: c.req.RemoteAddr}
+	if c.s.cfg.Kerberos != nil {
+		return c.authenticateKerberos(header)
+	}
 	switch header.Cred.Flavor {
 	case rpcmsg.AuthNone:
 	case rpcmsg.AuthSys:

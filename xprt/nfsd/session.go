@@ -349,6 +349,9 @@ func (c *call) sequence() status {
 	// takes in no more than the shortest PUTFH and the start of a WRITE.
 	start := c.in.Msg[c.in.Off:]
 	sum := maphash.Bytes(c.s.handleSeed, start[:min(len(start), 20)]) + uint64(c.count)<<32 + uint64(c.caller.UID)
+	if !c.weak { // A kept reply is only for the principal that got it, and never in the open.
+		sum += maphash.String(c.s.handleSeed, c.caller.Principal)
+	}
 
 	s := c.s.state
 	s.mu.Lock()

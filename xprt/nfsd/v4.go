@@ -144,6 +144,9 @@ func (c *call) serveOperation() status {
 	if c.replayed {
 		return st
 	}
+	if st == ok && c.wrongSecurity() {
+		st = proto.ErrWrongSec
+	}
 	// A refusal has no body, but for a lock's.
 	hasBody := st == ok || st == proto.ErrDenied
 	if hasBody {
@@ -346,8 +349,7 @@ func (c *call) secInfoNoName() status {
 // putFlavors ends a SECINFO, which uses up the current handle.
 func (c *call) putFlavors(st status) status {
 	c.current = position{}
-	c.out.Word(uint32(len(c.s.flavors)))
-	c.out.Words(c.s.flavors...)
+	c.putSecurity(false)
 	return st
 }
 

@@ -151,6 +151,9 @@ const (
 	LockToEnd = 1<<64 - 1
 )
 
+// OIDKerberos is how SECINFO names the mechanism 1.2.840.113554.1.2.2.
+const OIDKerberos = "\x2a\x86\x48\x86\xf7\x12\x01\x02\x02"
+
 // The styles of SECINFO_NO_NAME.
 const (
 	SecInfoCurrent = 0

@@ -50,8 +50,9 @@ type Config struct {
 
 	// Lease is how long a silent client of version 4.1 is sure to keep its opens and
 	// locks. After that it keeps them for an hour, unless another client needs them.
-	// It is also the longest grace time after a restart, which ends as soon as every
-	// client has reclaimed what it had. The default is 90 s, and the least 1 s.
+	// It is also the grace time after a restart, which ends as soon as every client has
+	// reclaimed what it had, and lasts up to twice as long while one is still at it. The
+	// default is 90 s, and the least 1 s.
 	Lease time.Duration
 
 	// MaxClients bounds the clients of version 4.1. More are told to wait. Each

@@ -16,6 +16,9 @@ import (
 // that nobody else asks for.
 const courtesy = time.Hour
 
+// reclaimPause is how long the grace time lasts, at least, after a reclaim.
+const reclaimPause = 3 * time.Second
+
 // state is all that the server knows of the clients of version 4.1. One lock guards
 // it, and all that it refers to. That is never held over I/O or a call to the backend.
 type state struct {
@@ -37,9 +40,10 @@ type state struct {
 	releases    []func()    // for unlock to call
 
 	// awaited has the clients from before the restart that have not yet finished
-	// reclaiming. The grace time lasts while there are any, until graceEnd.
-	awaited  map[rosterKey]bool
-	graceEnd time.Time
+	// reclaiming. The grace time lasts while there are any, until graceEnd. Reclaims
+	// can put that off as far as graceLimit.
+	awaited              map[rosterKey]bool
+	graceEnd, graceLimit time.Time
 }
 
 // usage counts what the Config bounds.
@@ -115,6 +119,7 @@ func newState(cfg *Config, dir string, log *logqueue.Queue) (*state, error) {
 		files:       make(map[Handle]*openFile),
 		awaited:     r.members(),
 		graceEnd:    time.Now().Add(r.grace),
+		graceLimit:  time.Now().Add(2 * r.grace),
 	}, nil
 }
 
@@ -165,6 +170,10 @@ func (s *state) mayAcquire(cl *client, reclaim bool) status {
 		return proto.ErrReclaimBad
 	case !reclaim && (inGrace || !cl.reclaimed):
 		return proto.ErrGrace
+	}
+	// A client that has noticed the restart late is not cut off while it makes progress.
+	if end := time.Now().Add(reclaimPause); reclaim && end.After(s.graceEnd) && end.Before(s.graceLimit) {
+		s.graceEnd = end
 	}
 	return ok
 }

@@ -302,3 +302,21 @@ func TestNoOpenUnlessTheClientIsOnDisk(t *testing.T) {
 	must(t, os.Remove(blocker))
 	p.do(proto.OK, file, xdr(proto.OpOpen, 0, proto.ShareRead, 0, p.id, "o", proto.OpenNoCreate, proto.ClaimFH), closeCurrent)
 }
+
+func TestGraceWaitsForAClientThatIsReclaiming(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir, _ := export(t, "file")
+		p := connect(t, newServer(t, dir, trusting), "late").ready()
+		file := p.at("file")
+		p.open(proto.OK, file, "o", proto.ShareBoth, 0)
+		must(t, p.srv.Close())
+		p = connect(t, newServer(t, dir, trusting), "late")
+		time.Sleep(lease - time.Second)
+		for range lease / time.Second {
+			p.reclaim(proto.OK, file)
+			time.Sleep(time.Second)
+		}
+		time.Sleep(2 * time.Second)
+		p.reclaim(proto.ErrNoGrace, file)
+	})
+}

@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"os"
 	"path/filepath"
-	"testing"
 	"time"
 
 	"github.com/jcmturner/gofork/encoding/asn1"
@@ -23,6 +22,14 @@ import (
 // Name is the realm's name.
 const Name = "EXAMPLE.TEST"
 
+// T is the part of testing.TB that is needed, so that a program can stand in for a test.
+type T interface {
+	Helper()
+	Fatal(args ...any)
+	TempDir() string
+	Setenv(key, value string)
+}
+
 // A Realm has one server.
 type Realm struct {
 	Keytab string // the server's
@@ -37,7 +44,7 @@ type Realm struct {
 
 // New makes a realm whose server, such as nfs/127.0.0.1, has a key of an AES enctype. It
 // sets KRB5_CONFIG for the test, to a file that turns every use of DNS off.
-func New(t testing.TB, server string, enctype int32) *Realm {
+func New(t T, server string, enctype int32) *Realm {
 	t.Helper()
 	r := &Realm{dir: t.TempDir(), server: types.NewPrincipalName(1, server)}
 	r.Keytab, r.key = filepath.Join(r.dir, "keytab"), r.newKey(enctype)
@@ -54,7 +61,7 @@ func New(t testing.TB, server string, enctype int32) *Realm {
 	return r
 }
 
-func check(t testing.TB, err error) {
+func check(t T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -70,7 +77,7 @@ func (r *Realm) newKey(enctype int32) types.EncryptionKey {
 
 // Login gives a client, such as alice or bob@OTHER.TEST, a ticket for the server, and
 // returns the path of its cache. The same client always has the same path.
-func (r *Realm) Login(t testing.TB, client string, life time.Duration) string {
+func (r *Realm) Login(t T, client string, life time.Duration) string {
 	t.Helper()
 	name, realm := types.ParseSPNString(client)
 	if realm == "" {

@@ -24,6 +24,9 @@ const (
 	// mapPatience is how long Map waits for room. Its caller can then look for a
 	// cancellation, and ask again.
 	mapPatience = 100 * time.Millisecond
+
+	// maxRegistering bounds the chunks that are being registered at once, since each holds a thread.
+	maxRegistering = 64
 )
 
 // A need says what memory is to be locked for, and so how much of the limit it must
@@ -48,7 +51,9 @@ var memlock = struct {
 	// Chunks that wait for room take turns, so that small ones cannot starve a large one.
 	waiters     atomic.Int32
 	turn, freed chan struct{}
-}{turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+
+	registering chan struct{}
+}{turn: make(chan struct{}, 1), freed: make(chan struct{}, 1), registering: make(chan struct{}, maxRegistering)}
 
 // A refusal shows a limit that the process cannot read, as when its CAP_IPC_LOCK is
 // only that of a user namespace.
@@ -138,7 +143,10 @@ func withRoom(size int, try func() error) error {
 func inTurn(size int, patient bool, done <-chan struct{}, try func() error) (err error) {
 	final := func() bool { return !outOfMemlock(err) || int64(size) >= ceiling() }
 	if memlock.waiters.Load() == 0 {
-		if err = try(); final() {
+		memlock.registering <- struct{}{}
+		err = try()
+		<-memlock.registering
+		if final() {
 			return err
 		}
 	}

@@ -3,15 +3,19 @@
 package ibv
 
 import (
+	"cmp"
 	"context"
 	"flag"
+	"math"
 	"net"
 	"os"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"go.uber.org/goleak"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/standin"
 	"github.com/xprtrdma/xprtrdma/verbs/verbstest"
 )
 
@@ -25,7 +29,30 @@ const (
 
 var caseTimeout = flag.Duration("case-timeout", time.Minute, "the time for each case of the conformance suite")
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if standin.Driver() != "" {
+		askKernel = func() (int64, bool) { return cmp.Or(standInLimit.Load(), math.MaxInt64), seemsExempt.Load() }
+	}
+	goleak.VerifyTestMain(m)
+}
+
+var (
+	standInLimit atomic.Int64
+	seemsExempt  atomic.Bool
+)
+
+// LimitMemlock sets the stand-in's limit until the test ends. If hidden is set, the process
+// seems exempt from it, as in a user namespace.
+func LimitMemlock(t *testing.T, bytes int, hidden bool) {
+	set := func(bytes int, hidden bool) {
+		standInLimit.Store(int64(bytes))
+		seemsExempt.Store(hidden)
+		readMemlockLimit()
+	}
+	standin.Charge(t, standin.Costs{Memlock: bytes})
+	set(bytes, hidden)
+	t.Cleanup(func() { set(0, false) })
+}
 
 // A target is the device under test.
 type target struct {

@@ -5,6 +5,7 @@ package ibv
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -107,11 +108,11 @@ func (e *memlockError) Unwrap() error { return e.err }
 
 // lockError is stepError for a step that locks size bytes.
 func lockError(step string, size int, err error) error {
-	var limit unix.Rlimit
-	if !outOfMemlock(err) || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
+	limit := memlock.limit.Load()
+	if !outOfMemlock(err) || limit == math.MaxInt64 {
 		return stepError(step, err)
 	}
-	return &memlockError{step: step, size: uint64(size), held: uint64(memlock.locked.Load()), limit: limit.Cur, err: err}
+	return &memlockError{step: step, size: uint64(size), held: uint64(memlock.locked.Load()), limit: uint64(limit), err: err}
 }
 
 // outOfMemlock reports whether err is one that RLIMIT_MEMLOCK causes.

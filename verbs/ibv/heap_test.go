@@ -14,6 +14,13 @@ import (
 
 // Buffers never overlap, come zeroed and aligned, and leave nothing mapped.
 func TestAllocAndFree(t *testing.T) {
+	for _, limit := range []int64{8 << 20, ampleMemlock} {
+		memlock.limit.Store(limit)
+		allocAndFree(t, limit == ampleMemlock)
+	}
+}
+
+func allocAndFree(t *testing.T, carved bool) {
 	p, random := New(nil), rand.New(rand.NewPCG(1, 2))
 	sizes := []int{0, 1, 64, 65, 256, 4096, maxSlot, maxSlot + 1, slabSize, 200_000}
 	var live [][]byte
@@ -38,6 +45,9 @@ func TestAllocAndFree(t *testing.T) {
 		}
 		if a := heap.find(b); a == nil || heap.find(b[size/2:size/2+size/4]) != a {
 			t.Fatalf("a buffer of %d bytes is not found in its arena", size)
+		}
+		if (heap.find(b).parent != nil) != carved {
+			t.Fatalf("a buffer of %d bytes: want it on huge pages: %t", size, carved)
 		}
 		copy(b, bytes.Repeat([]byte{byte(step) | 1}, size))
 		live = append(live, b)

@@ -37,8 +37,8 @@ type need uint8
 
 const (
 	forMessage  need = iota // a Send, a Receive or the smallest piece, which may take all there is
-	forTransfer             // a Read or Write, which can go in pieces, and leaves an eighth
-	forChunk                // a key, which can wait, and leaves a quarter
+	forTransfer             // a Read or Write, which can go in pieces, and leaves a sixteenth
+	forChunk                // a key, which can wait, and leaves an eighth
 )
 
 // memlock is the process's account under RLIMIT_MEMLOCK.
@@ -46,6 +46,7 @@ var memlock = struct {
 	locked  atomic.Int64 // in registrations, and by estimate in queues
 	chunks  atomic.Int64 // the part of that which was locked for chunks
 	limit   atomic.Int64
+	exempt  atomic.Bool // the process seems to have CAP_IPC_LOCK
 	refusal atomic.Pointer[refusal]
 
 	// Chunks that wait for room take turns, so that small ones cannot starve a large one.
@@ -55,22 +56,26 @@ var memlock = struct {
 	registering chan struct{}
 }{turn: make(chan struct{}, 1), freed: make(chan struct{}, 1), registering: make(chan struct{}, maxRegistering)}
 
-// A refusal shows a limit that the process cannot read, as when its CAP_IPC_LOCK is
-// only that of a user namespace.
+// A refusal shows a limit from which the process seemed exempt, as when its CAP_IPC_LOCK
+// is only that of a user namespace.
 type refusal struct {
 	bytes int64
 	when  time.Time
 }
 
-func readMemlockLimit() {
-	var limit unix.Rlimit
+// askKernel returns the limit. Tests on a stand-in replace it.
+var askKernel = func() (bytes int64, exempt bool) {
+	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
+	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // If either call fails, a refusal will tell.
 	var caps [2]unix.CapUserData
-	exempt := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) == nil &&
-		caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
-	if exempt || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
-		limit.Cur = unix.RLIM_INFINITY
-	}
-	memlock.limit.Store(int64(min(limit.Cur, math.MaxInt64)))
+	_ = unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
+	return int64(min(limit.Cur, math.MaxInt64)), caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
+}
+
+func readMemlockLimit() {
+	limit, exempt := askKernel()
+	memlock.limit.Store(limit)
+	memlock.exempt.Store(exempt)
 }
 
 // noteRefusal records that the kernel would not lock all that has been reserved.
@@ -80,14 +85,21 @@ func noteRefusal() {
 
 // ceiling returns the most bytes that the process is believed able to lock.
 func ceiling() int64 {
-	limit := memlock.limit.Load()
+	limit := int64(math.MaxInt64)
+	if !memlock.exempt.Load() {
+		limit = memlock.limit.Load()
+	}
 	if r := memlock.refusal.Load(); r != nil && time.Since(r.when) < refusalLifetime {
 		return min(limit, r.bytes)
 	}
 	return limit
 }
 
-func memlockIsAmple() bool { return ceiling() >= ampleMemlock }
+// memlockIsAmple believes in an exemption only once the process is well past its limit.
+func memlockIsAmple() bool {
+	limit := memlock.limit.Load()
+	return ceiling() >= ampleMemlock && (limit >= ampleMemlock || memlock.locked.Load() > 2*limit)
+}
 
 // reserve enters size bytes in the account, unless they would take the room of others.
 // The kernel alone judges a message, and the only chunk.
@@ -96,9 +108,9 @@ func reserve(size int, n need) bool {
 	fits := true
 	switch n {
 	case forChunk:
-		fits = memlock.chunks.Add(int64(size)) == int64(size) || locked <= limit-limit/4
+		fits = memlock.chunks.Add(int64(size)) == int64(size) || locked <= limit-limit/8
 	case forTransfer:
-		fits = locked <= limit-limit/8
+		fits = locked <= limit-limit/16
 	}
 	if !fits {
 		unreserve(size, n)
@@ -166,7 +178,7 @@ func inTurn(size int, patient bool, done <-chan struct{}, try func() error) (err
 		case <-done:
 			return verbs.ErrWouldBlock
 		case <-timeout.C:
-			withMargin := size + int(min(ceiling(), maxAlloc)/4)
+			withMargin := size + int(min(ceiling(), maxAlloc)/8)
 			return fmt.Errorf("%w: %w", verbs.ErrWouldBlock, lockError(fmt.Sprintf("register %d bytes", size), withMargin, syscall.ENOMEM))
 		}
 		if err = try(); final() {

@@ -128,7 +128,7 @@ func TestTransfersLargerThanTheLimit(t *testing.T) {
 func TestMapWaitsForRoom(t *testing.T) {
 	findStandIn(t)
 	eachMode(t, func(t *testing.T, d target, p *Provider) {
-		standin.Charge(t, standin.Costs{Memlock: 8 << 20})
+		LimitMemlock(t, 8<<20, false)
 		client, _ := connect(t, p, d.anyPort(), d.host)
 		first, buf := client.offer(make([]byte, 5<<20), verbs.RemoteWrite), make([]byte, 5<<20)
 		m, err := client.AllocMR()

@@ -23,8 +23,14 @@ type completion struct {
 	wc   verbs.WC
 }
 
-// companyTurns is for how many turns a post from outside a handler is remembered.
-const companyTurns = 16
+const (
+	// companyTurns is for how many turns a post from outside a handler is remembered.
+	companyTurns = 16
+
+	// maxHandlers is how many run before what they have posted goes to the device. If a
+	// whole window of calls travelled together, each end would idle while the other worked.
+	maxHandlers = 16
+)
 
 // A turn is the state of running a queue pair's handlers, and posting what they have
 // left. The queue pair's mu guards it.
@@ -66,7 +72,8 @@ func (q *qp) takeTurn() (alone bool) {
 	q.mu.Lock()
 	defer func() { // also if a handler ends the goroutine
 		t.due, t.slow = false, q.group.shared && time.Since(start) > slowTurn
-		if t.wanted || !returned || q.err != nil {
+		unfinished := t.wanted || len(t.ready) > 0 || !returned
+		if unfinished || q.err != nil {
 			q.wake()
 		}
 		q.mu.Unlock()
@@ -281,11 +288,11 @@ func (q *qp) hasSucceeded(w *sendWQE) bool {
 	return w.emulated && q.err == nil && s.head < s.wanted
 }
 
-// deliver runs the handlers of the retired requests. It drops mu.
+// deliver runs the first handlers of the retired requests. It drops mu.
 func (q *qp) deliver() {
 	t := &q.turn
 	t.delivering = true
-	ready := t.ready // Others may append to t.ready meanwhile.
+	ready := t.ready[:min(len(t.ready), maxHandlers)] // Others may append to t.ready meanwhile.
 	q.mu.Unlock()
 	started := 0
 	defer func() { // also if a handler ends the goroutine; the next turn runs the rest

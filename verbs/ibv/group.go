@@ -268,17 +268,23 @@ func (g *group) run(p *poller) {
 
 // work polls and gives turns until there is nothing to do, and reports whether p is
 // no longer the group's poller.
+//
+// The event that woke it is taken, and the queue armed again, only when it is about to
+// sleep. So that system call delays no handler, and what completes meanwhile raises no
+// interrupt.
 func (g *group) work(p *poller) (dismissed bool) {
 	g.stopSleeping(p)
-	for woke := true; ; woke = false {
-		full := g.poll(woke) == batchSize
+	for arm, armed := false, false; ; {
+		full := g.poll(arm) == batchSize
+		arm, armed = false, armed || arm
 		if g.giveTurns(p) || full {
 			continue
 		}
 		again := p.policy.Again()
+		arm = !again && !armed
 		g.mu.Lock()
 		dismissed = g.poller != p
-		p.sleeping = !again && g.due.len() == 0
+		p.sleeping = !again && armed && g.due.len() == 0
 		done := p.sleeping || dismissed
 		g.mu.Unlock()
 		if done {
@@ -372,11 +378,11 @@ func (g *group) replaceIfStuck() {
 }
 
 // poll hands a batch of completions to their queue pairs, and returns its size. Any
-// goroutine may call it that holds no queue pair's lock. Only a poller that has woken
-// takes the channel's event.
-func (g *group) poll(woke bool) int {
+// goroutine may call it that holds no queue pair's lock. Only a poller may set arm, which
+// first takes the channel's event and arms the queue.
+func (g *group) poll(arm bool) int {
 	var takeEvent C.int
-	if woke {
+	if arm {
 		takeEvent = 1
 	}
 	g.pollMu.Lock()

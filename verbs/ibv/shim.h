@@ -131,16 +131,16 @@ static inline int xr_post_recv(struct ibv_qp *qp, struct xr_recv *r, int n)
 	return xr_errno(ibv_post_recv(qp, wr, &bad));
 }
 
-// xr_poll returns the number of completions, or minus an errno value. If woke
+// xr_poll returns the number of completions, or minus an errno value. If arm
 // is set, it first takes the channel's event and arms the queue again. So the
 // queue is always armed or has an event waiting, and a caller that gets fewer
 // than XR_BATCH completions may sleep on the channel.
-static inline int xr_poll(struct ibv_cq *cq, struct ibv_wc *wc, int woke)
+static inline int xr_poll(struct ibv_cq *cq, struct ibv_wc *wc, int arm)
 {
 	struct ibv_cq *fired;
 	void *context;
 
-	if (woke) {
+	if (arm) {
 		if (!ibv_get_cq_event(cq->channel, &fired, &context)) {
 			ibv_ack_cq_events(fired, 1);
 			int rc = xr_errno(ibv_req_notify_cq(cq, 0));

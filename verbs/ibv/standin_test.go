@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"strings"
@@ -23,11 +24,15 @@ func TestStandIns(t *testing.T) {
 		t.Skip("there is a device to test")
 	}
 	library := standin.Build(t)
-	for _, driver := range standin.Drivers {
+	drivers := standin.Drivers
+	if testing.Short() {
+		drivers = []string{"mlx5", "irdma"}
+	}
+	for _, driver := range drivers {
 		t.Run(driver, func(t *testing.T) {
 			t.Parallel()
 			// These need sysfs, or a kernel that pins memory.
-			cmd := library.Command(driver, ".", "-test.skip", "^Test(Devices|Memlock|ReadOnlyMemory)$")
+			cmd := library.Command(driver, ".", "-test.skip", "^Test(Devices|Memlock|ReadOnlyMemory)$", fmt.Sprint("-test.short=", testing.Short()))
 			cmd.Env = append(cmd.Env, envAddr+"="+standin.Addr)
 			if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: TestDriverLimits")) {
 				for line := range strings.Lines(string(out)) {

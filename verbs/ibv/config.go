@@ -29,8 +29,8 @@ type Config struct {
 	// timeout of the route.
 	ACKTimeout time.Duration
 
-	// CompletionVectors lists the device's interrupt vectors that connections
-	// take in turn. By default they take all of them in turn.
+	// CompletionVectors lists the device's interrupt vectors that completion
+	// queues take in turn. By default they take all of them in turn.
 	CompletionVectors []int
 }
 

@@ -3,12 +3,16 @@
 package main
 
 import (
+	"bytes"
+	"net/http/httptest"
 	"os"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"go.opentelemetry.io/collector/pdata/pmetric"
 )
 
 func TestGroups(t *testing.T) {
@@ -93,5 +97,23 @@ func TestARun(t *testing.T) {
 	var out strings.Builder
 	if err := o.run(t.Context(), &out); err != nil || !regexp.MustCompile(`depth 32 \| [\d,.]+ \| [\d,.]+ \|\n`).MatchString(out.String()) {
 		t.Errorf("%v:\n%s", err, &out)
+	}
+}
+
+func TestDroppedTelemetryFailsARun(t *testing.T) {
+	for _, dropped := range []int64{0, 1} {
+		metrics := pmetric.NewMetrics()
+		m := metrics.ResourceMetrics().AppendEmpty().ScopeMetrics().AppendEmpty().Metrics().AppendEmpty()
+		m.SetName("rpcrdma.telemetry.dropped")
+		m.SetEmptySum().DataPoints().AppendEmpty().SetIntValue(dropped)
+		body, err := new(pmetric.ProtoMarshaler).MarshalMetrics(metrics)
+		if err != nil {
+			t.Fatal(err)
+		}
+		r := startReceiver()
+		r.ServeHTTP(nil, httptest.NewRequest("POST", "/v1/metrics", bytes.NewReader(body)))
+		if err := r.close(); (err != nil) != (dropped > 0) {
+			t.Errorf("with %d dropped: %v", dropped, err)
+		}
 	}
 }

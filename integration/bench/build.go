@@ -41,6 +41,8 @@ var baseRecipes = map[string]string{
 		go build -o "$1" ./bench/peer 2>/dev/null || go build -tags old -o "$1" ./bench/peer`,
 }
 
+var errBuild = errors.New("cannot build")
+
 type built struct {
 	path string
 	err  error
@@ -59,7 +61,7 @@ func (r *rig) program(ctx context.Context, name string, atBase bool) (string, er
 		cmd := r.shell(ctx, recipe, b.path, r.base)
 		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0")
 		if _, err := output(cmd); err != nil {
-			b.err = fmt.Errorf("cannot build %s: %w", name, err)
+			b.err = fmt.Errorf("%w %s: %w", errBuild, name, err)
 		}
 		r.programs[name] = b
 	}

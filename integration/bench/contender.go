@@ -41,7 +41,7 @@ type trial struct {
 	workload
 	duration time.Duration
 	addr     string // of the last server that was started
-	tree     string // of files to serve
+	dir      string // the tree of files, or a directory that the ends share
 }
 
 func (t *trial) seconds() string { return fmt.Sprint(t.duration.Seconds()) }
@@ -53,6 +53,12 @@ func (c contender) named(name string) contender {
 
 func (c contender) over(base contender) contender {
 	c.of = base.name
+	return c
+}
+
+// comparedWithBases is for a column that older commits lack.
+func (c contender) comparedWithBases(other contender) contender {
+	c.insteadOfBase = other.name
 	return c
 }
 
@@ -104,7 +110,7 @@ func rpcping(name, provider string, clientFlags ...string) contender {
 // peer is the client in the directory of that name.
 func peer(t *trial) []string {
 	return []string{
-		"peer", "-to", t.addr, "-duration", t.duration.String(), "-count", strconv.Itoa(t.count),
+		"peer", "-to", t.addr, "-dir", t.dir, "-duration", t.duration.String(), "-count", strconv.Itoa(t.count),
 		"-op", t.op, "-size", strconv.Itoa(t.size), "-depth", strconv.Itoa(t.depth), "-files", strconv.Itoa(t.files),
 	}
 }
@@ -116,7 +122,7 @@ func alone(name string, flags ...string) contender {
 
 // peers is a peer at each end.
 func peers(name string, flags ...string) contender {
-	server := func(*trial) []string { return []string{"peer", "-serve"} }
+	server := func(t *trial) []string { return []string{"peer", "-serve", "-dir", t.dir} }
 	return contender{name: name, servers: []command{server}, client: peer}.withFlags(flags...)
 }
 
@@ -137,7 +143,7 @@ func onFiles(name string, server, client command) contender {
 	return contender{name: name, servers: []command{server}, client: client, needsTree: true}
 }
 
-func ganesha(t *trial) []string { return []string{"ganesha", t.tree} }
+func ganesha(t *trial) []string { return []string{"ganesha", t.dir} }
 
 func libnfs(t *trial) []string {
 	host, port, _ := strings.Cut(t.addr, ":")
@@ -150,7 +156,7 @@ func libnfs(t *trial) []string {
 
 func nfsd(transport string) command {
 	return func(t *trial) []string {
-		return []string{"peer", "-serve", "-program", "nfsd", "-transport", transport, "-dir", t.tree}
+		return []string{"peer", "-serve", "-program", "nfsd", "-transport", transport, "-dir", t.dir}
 	}
 }
 

@@ -35,7 +35,8 @@ type row struct {
 	workload
 }
 
-// A group is a table: each column's contender runs each row's workload.
+// A group is a table: each column's contender runs each row's workload. Groups
+// that have one name run together.
 type group struct {
 	name, title string
 	rows        []row
@@ -92,13 +93,14 @@ var (
 	blocking = rpcping("iwarp, blocking", "iwarp")
 	roce     = rpcping("roce", "roce", "--async")
 	tcp      = peers("TCP", "-transport", "tcp")
+	shm      = rpcping("shm", "shm", "--async").comparedWithBases(async)
 )
 
 func groups(short bool) []group {
 	return []group{
-		{name: "transport", title: "The transports", rows: mainRows, columns: []contender{async, blocking, roce, tcp}},
+		{name: "transport", title: "The transports", rows: mainRows, columns: []contender{async, blocking, roce, tcp, shm}},
 		sockets(), sizes(), conditions(), library(), instructions(), bridge(),
-		client(), server(), million(short), telemetry(),
+		client(), server(), million(short), security(), ciphers(), telemetry(), ibv(),
 	}
 }
 
@@ -111,7 +113,7 @@ func sockets() group {
 }
 
 func sizes() group {
-	g := group{name: "sizes", title: "By size", columns: []contender{async, roce, tcp}}
+	g := group{name: "sizes", title: "By size", columns: []contender{async, roce, tcp, shm}}
 	for _, op := range []string{"read", "write"} {
 		for _, size := range []int{1, 4, 8, 12, 16, 20, 32, 64, 256, 4096} {
 			g.rows = append(g.rows, newRow(op, size*kib, 8))
@@ -121,7 +123,7 @@ func sizes() group {
 }
 
 func conditions() group {
-	g := group{name: "conditions", title: "Under other conditions", columns: []contender{async, roce}}
+	g := group{name: "conditions", title: "Under other conditions", columns: []contender{async, roce, shm}}
 	for _, r := range []row{newRow("null", 0, 1), newRow("null", 0, 32)} {
 		g.rows = append(g.rows, r,
 			r.with("polling off", func(w *workload) { w.noPolling = true }),
@@ -212,7 +214,7 @@ func million(short bool) group {
 	if short {
 		files = 20_000
 	}
-	g := group{name: "million", title: "The NFS server with many files", once: true, columns: []contender{
+	g := group{name: "server", title: "The NFS server with many files", once: true, columns: []contender{
 		onFiles("xprt/nfs to nfsd on iwarp", nfsd("iwarp"), nfsClient("iwarp")),
 	}}
 	for _, among := range []int{1000, files} {
@@ -220,6 +222,34 @@ func million(short bool) group {
 		g.rows = append(g.rows, row{fmt.Sprintf("%d small files, 16 at once", among), w})
 	}
 	return g
+}
+
+func kerberos(service string) contender {
+	return peers(service, "-program", "kerberos", "-service", service)
+}
+
+func security() group {
+	plain := peers("plain")
+	return group{name: "security", title: "Kerberos and TLS, on iwarp", rows: mainRows, columns: []contender{
+		plain, kerberos("krb5").over(plain), kerberos("krb5i").over(plain), kerberos("krb5p").over(plain),
+		peers("TLS", "-program", "tls").over(plain),
+	}}
+}
+
+func ciphers() group {
+	g := group{name: "security", title: "Kerberos against its ciphers alone", rows: mainRows[4:]}
+	for _, service := range []string{"krb5i", "krb5p"} {
+		limit := alone(service+"'s ciphers", "-program", "ciphers", "-service", service)
+		limit.foreign = true
+		g.columns = append(g.columns, limit, kerberos(service).over(limit))
+	}
+	return g
+}
+
+func ibv() group {
+	return group{name: "ibv", title: "ibv on a stand-in for a card", script: `
+		time=1s; [ "$1" = long ] || time=100ms
+		go test -tags ibv -run NONE -bench StandIn -benchtime $time ./verbs/ibv`}
 }
 
 func telemetry() group {

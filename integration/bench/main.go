@@ -78,15 +78,16 @@ func parseOptions(args []string) (*options, error) {
 	for _, g := range all {
 		known = append(known, g.name)
 	}
-	if *names == "all" {
-		*names = strings.Join(known, ",")
-	}
-	for name := range strings.SplitSeq(*names, ",") {
-		i := slices.Index(known, name)
-		if i < 0 {
-			return nil, fmt.Errorf("there is no group %q; there are %s", name, strings.Join(known, ", "))
+	wanted := strings.Split(*names, ",")
+	for _, name := range wanted {
+		if name != "all" && !slices.Contains(known, name) {
+			return nil, fmt.Errorf("there is no group %q; there are %s", name, strings.Join(slices.Compact(known), ", "))
 		}
-		if g := all[i].narrow(rows, columns); g.script != "" || len(g.rows) > 0 && len(g.columns) > 0 {
+	}
+	for _, g := range all {
+		switch g = g.narrow(rows, columns); {
+		case !slices.Contains(wanted, g.name) && !slices.Contains(wanted, "all"):
+		case g.script != "", len(g.rows) > 0 && len(g.columns) > 0:
 			o.groups = append(o.groups, g)
 		}
 	}
@@ -158,7 +159,7 @@ func (o *options) measure(ctx context.Context, r *rig, g group, row row) (result
 				result[c.name] = append(result[c.name], s)
 				return false
 			case ctx.Err() != nil:
-			case c.atBase:
+			case c.atBase && !errors.Is(err, errBuild):
 				log.Printf("%s is left out: %v", c.name, err)
 			default:
 				failures = errors.Join(failures, fmt.Errorf("%s: %s: %s: %w", g.name, row.name, c.name, err))

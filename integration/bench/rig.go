@@ -97,7 +97,7 @@ type launcher struct {
 
 // measure runs a contender for one round.
 func (r *rig) measure(ctx context.Context, c contender, w workload, d time.Duration) (s sample, err error) {
-	l := &launcher{rig: r, contender: c, trial: &trial{workload: w, duration: d}}
+	l := &launcher{rig: r, contender: c, trial: &trial{workload: w, duration: d, dir: r.dir}}
 	l.env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "OTEL_") })
 	// Build first, so that nothing is timed beside a compiler.
 	for _, command := range append(slices.Clone(c.servers), c.client) {
@@ -110,7 +110,7 @@ func (r *rig) measure(ctx context.Context, c contender, w workload, d time.Durat
 		return s, err
 	}
 	if c.needsTree {
-		if l.trial.tree, err = r.tree.with(w.files); err != nil {
+		if l.trial.dir, err = r.tree.with(w.files); err != nil {
 			return s, err
 		}
 	}

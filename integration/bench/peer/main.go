@@ -33,7 +33,8 @@ var (
 	transport   = flag.String("transport", "iwarp", "tcp, memlink or a provider's name")
 	to          = flag.String("to", "", "the server's address")
 	serve       = flag.Bool("serve", false, "be the server; with neither this nor -to, be both ends")
-	noPolling   = flag.Bool("no-polling", false, "never poll before sleeping")
+	dir         = flag.String("dir", "", "a directory that both ends share, or the one to export")
+	service     = flag.String("service", "krb5", "for Kerberos: krb5, krb5i or krb5p")
 	op          = flag.String("op", "null", "the operation, which depends on the program")
 	size        = flag.Int("size", 0, "bytes in an operation")
 	depth       = flag.Int("depth", 1, "operations at once")
@@ -41,6 +42,8 @@ var (
 	duration    = flag.Duration("duration", time.Second, "how long to run, after 0.2 s of warm-up")
 	count       = flag.Int64("count", 0, "make this many operations, in place of -duration")
 )
+
+var providerConfig provider.Config
 
 // A program is a server and its client.
 type program struct {
@@ -62,6 +65,7 @@ var programs = map[string]program{
 
 func main() {
 	log.SetFlags(0)
+	flag.BoolVar(&providerConfig.NoPolling, "no-polling", false, "never poll before sleeping")
 	flag.Parse()
 	if err := run(context.Background()); err != nil {
 		log.Fatal(err)
@@ -119,7 +123,7 @@ func newProvider() (verbs.Provider, error) {
 	if *transport == "memlink" {
 		return link, nil
 	}
-	return provider.New(*transport, &provider.Config{NoPolling: *noPolling})
+	return provider.New(*transport, &providerConfig)
 }
 
 // listenAddr gives each server a host of its own, since roce needs one.

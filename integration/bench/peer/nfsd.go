@@ -4,12 +4,9 @@ package main
 
 import (
 	"context"
-	"flag"
 
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
 )
-
-var dir = flag.String("dir", "", "the directory that nfsd exports")
 
 func init() { programs["nfsd"] = program{serve: serveNFSD} }
 

@@ -139,10 +139,10 @@ func (c *call) status(err error) status {
 			st = s.status
 		}
 	}
-	switch st {
-	case proto.ErrStale:
+	switch {
+	case st == proto.ErrStale:
 		c.s.counts.stale.Add(1)
-	case proto.ErrIO, proto.ErrDelay:
+	case st == proto.ErrIO, st == proto.ErrDelay && c.ctx.Err() == nil:
 		c.s.log.Log(slog.LevelError, "the backend failed", slog.String("peer", c.caller.Addr.String()), slog.Any("cause", err))
 	}
 	return st
@@ -284,17 +284,6 @@ func (c *call) onDone(done func()) {
 // Neither of its terms ever falls, so no value comes twice.
 func (s *Server) writeVerifier() uint64 { return s.verifier.Load() + s.backend.Losses() }
 
-// stored is status for a Write or a Sync. One that failed in the storage may have
-// taken other clients' writes with it, and they may get no error of their own.
-func (c *call) stored(err error) status {
-	st := c.status(err)
-	switch st {
-	case proto.ErrIO, proto.ErrNoSpace, proto.ErrDQuot, proto.ErrNXIO, proto.ErrDelay:
-		c.s.verifier.Add(1)
-	}
-	return st
-}
-
 // write writes data, and returns how stable it is.
 func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed uint32, verifier uint64, st status) {
 	if offset > math.MaxInt64-uint64(len(data)) {
@@ -303,9 +292,11 @@ func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed
 	// If the data is lost from here on, the COMMIT's verifier will differ from this one.
 	verifier = c.s.writeVerifier()
 	attr, err := c.s.backend.Write(c.ctx, &c.caller, f.handle, int64(offset), data)
-	f.attr, f.known = attr, err == nil
-	if err != nil {
-		return 0, 0, c.stored(err)
+	if st = c.update(f)(attr, err); st == proto.ErrIO {
+		c.s.verifier.Add(1) // Earlier writes may have gone with this one.
+	}
+	if st != ok {
+		return 0, 0, st
 	}
 	c.s.counts.bytesWritten.Add(int64(len(data)))
 	if how == proto.Unstable {
@@ -319,7 +310,11 @@ func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed
 }
 
 func (c *call) commit(h Handle) (verifier uint64, st status) {
-	st = c.stored(c.s.backend.Sync(c.ctx, &c.caller, h))
+	switch st = c.status(c.s.backend.Sync(c.ctx, &c.caller, h)); st {
+	case proto.ErrIO, proto.ErrNoSpace, proto.ErrDQuot, proto.ErrNXIO:
+		// Other clients' writes have failed too, and their own Sync may not be told.
+		c.s.verifier.Add(1)
+	}
 	return c.s.writeVerifier(), st
 }
 
@@ -376,11 +371,12 @@ func (c *call) create(dir Handle, name string, what NewFile, change Change) (fil
 		change.Size = nil
 	}
 	// Some clients always name an owner, and would fail once they are squashed.
-	if c.caller.UID != 0 {
+	isRoot := c.caller.UID == 0
+	if !isRoot || change.UID != nil && *change.UID == c.caller.UID {
 		change.UID = nil
-		if change.GID != nil && !c.caller.inGroup(*change.GID) {
-			change.GID = nil
-		}
+	}
+	if gid := change.GID; gid != nil && (*gid == c.caller.GID || !isRoot && !c.caller.inGroup(*gid)) {
+		change.GID = nil
 	}
 	return f, c.setattr(&f, change)
 }

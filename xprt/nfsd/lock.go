@@ -183,7 +183,7 @@ func (c *call) grantLock(open *holding, owner string, wanted lock) status {
 		}
 		wanted.holder = s.newHolding(cl, f, []byte(owner))
 		wanted.holder.open = open
-		open.lockOwners = append(open.lockOwners, wanted.holder)
+		open.lockOwners = wanted.holder.join(open.lockOwners)
 		s.count(cl, usage{lockOwners: 1})
 	}
 	st := s.setLocks(cl, f, with(f.locks, wanted))

@@ -190,7 +190,7 @@ func (c *call) grantOpen(h Handle, args *openArgs, needs uint32) (id proto.State
 			}
 			open = s.newHolding(cl, f, args.owner)
 			open.release, release = release, nil
-			f.opens, s.files[h] = append(f.opens, open), f
+			f.opens, s.files[h] = open.join(f.opens), f
 			s.count(cl, usage{opens: 1})
 		}
 		access, deny = open.access, open.deny

@@ -140,9 +140,17 @@ type flaky struct {
 	nfsd.Backend
 	syncs, losses atomic.Uint64
 	sync          func() error
+	write         error
 }
 
 func (f *flaky) Losses() uint64 { return f.losses.Load() }
+
+func (f *flaky) Write(ctx context.Context, c *nfsd.Caller, h nfsd.Handle, offset int64, data []byte) (nfsd.Attr, error) {
+	if f.write != nil {
+		return nfsd.Attr{}, f.write
+	}
+	return f.Backend.Write(ctx, c, h, offset, data)
+}
 
 func (f *flaky) Sync(context.Context, *nfsd.Caller, nfsd.Handle) error {
 	f.syncs.Add(1)
@@ -166,6 +174,12 @@ func TestVerifierChangesWhenDataMayBeLost(t *testing.T) {
 	last := write(proto.Unstable, 0)
 	if write(proto.DataSync, 1) != last || write(proto.FileSync, 1) != last || p.do(proto.OK, file, commit).Uint64() != last || b.syncs.Load() != 2 {
 		t.Error("the verifier changes with no loss, or COMMIT does not sync")
+	}
+	// One user at a quota must not make all others write again.
+	b.write = syscall.EDQUOT
+	p.do(proto.ErrDQuot, file, writeOp(proto.StateID{}, proto.Unstable, "data"))
+	if b.write = nil; write(proto.Unstable, 0) != last {
+		t.Error("the verifier changes for a refused WRITE")
 	}
 	for _, loss := range []func(){
 		func() {

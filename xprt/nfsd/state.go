@@ -85,6 +85,7 @@ type holding struct {
 	client *client
 	file   *openFile
 	owner  string
+	index  int // in the list that it has joined
 
 	// An open has these.
 	access, deny uint32
@@ -328,28 +329,45 @@ func (h *holding) advance() proto.StateID {
 	return h.id
 }
 
-// free ends an open with its locks, or a lock owner.
+// free ends an open with its lock owners and their locks, or one lock owner.
 func (s *state) free(h *holding) {
 	cl, f := h.client, h.file
 	delete(cl.holdings, h.id.Other)
-	is := func(other *holding) bool { return other == h }
-	if h.open != nil {
+	if h.open != nil || len(h.lockOwners) > 0 {
 		before := len(f.locks)
-		f.locks = slices.DeleteFunc(f.locks, func(l lock) bool { return l.holder == h })
-		h.open.lockOwners = slices.DeleteFunc(h.open.lockOwners, is)
-		s.count(cl, usage{lockOwners: -1, locks: len(f.locks) - before})
+		f.locks = slices.DeleteFunc(f.locks, func(l lock) bool { return l.holder == h || l.holder.open == h })
+		s.count(cl, usage{locks: len(f.locks) - before})
+	}
+	if h.open != nil {
+		h.open.lockOwners = h.leave(h.open.lockOwners)
+		s.count(cl, usage{lockOwners: -1})
 		return
 	}
-	for len(h.lockOwners) > 0 {
-		s.free(h.lockOwners[len(h.lockOwners)-1])
+	for _, owner := range h.lockOwners {
+		delete(cl.holdings, owner.id.Other)
 	}
-	if f.opens = slices.DeleteFunc(f.opens, is); len(f.opens) == 0 {
+	if f.opens = h.leave(f.opens); len(f.opens) == 0 {
 		delete(s.files, f.handle)
 	}
 	if h.release != nil {
 		s.releases = append(s.releases, h.release)
 	}
-	s.count(cl, usage{opens: -1})
+	s.count(cl, usage{opens: -1, lockOwners: -len(h.lockOwners)})
+}
+
+// join adds a holding to its file's opens, or to its open's lock owners.
+func (h *holding) join(list []*holding) []*holding {
+	h.index = len(list)
+	return append(list, h)
+}
+
+// leave undoes join, in a time that does not grow with the list.
+func (h *holding) leave(list []*holding) []*holding {
+	last := len(list) - 1
+	list[h.index] = list[last]
+	list[h.index].index = h.index
+	list[last] = nil
+	return list[:last]
 }
 
 func (s *state) count(cl *client, more usage) {

@@ -125,11 +125,30 @@ func (op *FileOp) Finish(err error) {
 	if op == nil {
 		return
 	}
-	o, end, errorType := op.files.o, flight.Now(), fileErrorType(err)
-	why, kept := errorType, trace.Ordinary
+	errorType := fileErrorType(err)
 	if op.files.names && errorType != "" {
-		why = err.Error() // which may name the file
+		op.finish(errorType, err.Error()) // which may name the file
+	} else {
+		op.finish(errorType, errorType)
 	}
+}
+
+// FinishNFS4 ends an operation of a COMPOUND with its status.
+func (op *FileOp) FinishNFS4(status uint32) {
+	if op == nil {
+		return
+	}
+	name := nfsStatus(status + 1).name(4)
+	op.SetAttributes(semconv.NfsOperationName(op.name), spans.NFSStatusKey.String(name))
+	if meansTrouble(status) {
+		op.finish(name, name)
+	} else {
+		op.finish("", "")
+	}
+}
+
+func (op *FileOp) finish(errorType, why string) {
+	o, end, kept := op.files.o, flight.Now(), trace.Ordinary
 	switch {
 	case o.ring == nil || op.IsRecording():
 	case errorType != "":

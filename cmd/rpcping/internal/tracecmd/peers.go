@@ -16,8 +16,8 @@ import (
 const listedPeers = 10
 
 var waitAdvice = map[string]string{
-	"read":    "The client has stopped giving its data: it is frozen or cut off.",
-	"send":    "The client has stopped taking replies: it is frozen or cut off.",
+	"read":    "The client is not giving its data: it may be frozen or cut off.",
+	"send":    "The client is not taking replies: it may be frozen or cut off.",
 	"handler": "The server's handler is stuck, as on its disk.",
 	"memory":  "The server's memory budget is used up.",
 	"credit":  "Earlier calls hold all the credits.",

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/histogram"
+	"github.com/xprtrdma/xprtrdma/trace"
 )
 
 // A Part is one stage of a call's life.
@@ -71,6 +72,9 @@ func (c Call) Breakdown() Breakdown {
 
 // working is a server's time before its reply, less that spent pulling Read chunks.
 func (e *End) working() time.Duration {
+	if e.WaitingFor == trace.ForRead.String() || e.WaitingFor == trace.ForSend.String() {
+		return e.Wait // The request that it waits for has no span yet.
+	}
 	total, covered := e.Replied, time.Duration(0)
 	for _, s := range e.Spans {
 		if end := s.Start + s.Duration; s.Name == "wc_read" && end > covered {

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"encoding/binary"
 	"hash/crc32"
 	"slices"
 	"sync"
@@ -100,6 +101,26 @@ func (b *batch) add(h *header, p []byte) {
 func (b *batch) end(h *header) {
 	b.buf = appendTrailer(b.buf, h, b.sum, b.crc)
 	b.size += h.len() + h.payload + h.trailerLen()
+}
+
+// addSends adds an FPDU for each of the messages, which are whole plain Sends from
+// number msn on. It is for a batch that is not aligned, and has room to copy them.
+func (b *batch) addSends(msn uint32, messages [][]byte) {
+	buf := b.buf
+	for i, m := range messages {
+		start, end := len(buf), untaggedLen+len(m)
+		size := (end+3)&^3 + crcLen
+		buf = buf[:start+size]
+		fpdu := buf[start:]
+		binary.BigEndian.PutUint64(fpdu[size-8:], 0) // the padding and the CRC field
+		h := (*[untaggedLen]byte)(fpdu)
+		binary.BigEndian.PutUint64(h[:], uint64(end-2)<<48|uint64(lastSend)<<32)
+		binary.BigEndian.PutUint64(h[8:], queueSend<<32|uint64(msn+uint32(i)))
+		binary.BigEndian.PutUint32(h[16:], 0)
+		copy(fpdu[untaggedLen:], m)
+	}
+	b.size += len(buf) - len(b.buf)
+	b.buf = buf
 }
 
 func (b *batch) addReadRequest(n uint64, r readRequest) {

@@ -2,6 +2,7 @@ package iwarp
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -45,6 +46,7 @@ func (q *qp) parse(b []byte) int {
 	rest := b
 	for len(rest) > 0 && q.Failure() == nil {
 		if r.left == 0 {
+			rest = q.takeWhole(rest)
 			n := q.beginSegment(rest)
 			if n == 0 {
 				break
@@ -61,6 +63,48 @@ func (q *qp) parse(b []byte) int {
 		}
 	}
 	return len(b) - len(rest)
+}
+
+// The control bytes of a Send's and of a Write's only or last segment.
+const (
+	lastSend  = (ddpLast|version)<<8 | version<<6 | uint16(opSend)
+	lastWrite = (ddpTagged|ddpLast|version)<<8 | version<<6 | uint16(opWrite)
+)
+
+// takeWhole carries out the plain Sends and the Writes that start b, for as long as
+// each is a whole FPDU that ends its message, and is in order. It returns the rest.
+// Most traffic is like that. Whatever it passes over, it leaves to beginSegment, which
+// also words the errors. It reads no field twice.
+func (q *qp) takeWhole(b []byte) []byte {
+	r := &q.rx
+	if q.crc || !r.heard || r.sendOffset != 0 {
+		return b
+	}
+	for len(b) >= untaggedLen+crcLen {
+		first := binary.BigEndian.Uint32(b)
+		end := 2 + int(first>>16)
+		size := (end+3)&^3 + crcLen
+		if size > len(b) || end < untaggedLen {
+			break
+		}
+		switch uint16(first) {
+		case lastSend:
+			queueAndMSN, offset := binary.BigEndian.Uint64(b[8:]), binary.BigEndian.Uint32(b[16:])
+			if queueAndMSN != queueSend<<32|uint64(r.sends+1) || offset != 0 || q.ReceiveWhole(b[untaggedLen:end], !r.shared) == nil {
+				return b
+			}
+			r.sends++
+			r.completed = true
+		case lastWrite:
+			if q.Place(binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:]), b[taggedLen:end]) != nil {
+				return b
+			}
+		default:
+			return b
+		}
+		b = b[size:]
+	}
+	return b
 }
 
 // beginSegment checks the FPDU that starts b, and returns how many bytes it took:
@@ -129,11 +173,7 @@ func (q *qp) place(p []byte, whole bool) {
 		q.tx.read(r.answered).w.Scatter(r.readOffset, p)
 		r.readOffset += len(p)
 	default:
-		if whole = whole && r.h.last && r.sendOffset == 0; whole && !r.shared {
-			q.FillRecvInPlace(p)
-		} else {
-			q.FillRecv(r.sendOffset, p, whole)
-		}
+		q.FillRecv(r.sendOffset, p, whole && r.h.last)
 		r.sendOffset += len(p)
 	}
 	r.placed += len(p)

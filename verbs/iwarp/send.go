@@ -209,6 +209,10 @@ func (q *qp) fill(b *batch) {
 		case soft.IsRead(w.Op):
 			q.addRead(b, w, readRequest{size: uint32(w.Len), sourceSTag: stagFor(w.RemoteKey, w.Len), sourceOffset: w.RemoteAddr})
 			t.seq++
+		case q.copiesWhole(b, w):
+			b.addSends(t.sends+1, w.SGL)
+			t.sends += uint32(len(w.SGL))
+			t.seq++
 		case w.Flags&verbs.Bundle != 0:
 			added = q.addBundled(b, w)
 		default:
@@ -220,6 +224,23 @@ func (q *qp) fill(b *batch) {
 		b.frames = append(b.frames, frameEnd{b.size, t.cursor})
 	}
 	b.endRecord()
+}
+
+// copiesWhole reports whether each of w's buffers is a plain Send of one FPDU, and all
+// are to be copied into b at once. They then count as one frame, which a backlog holds.
+func (q *qp) copiesWhole(b *batch, w *soft.WQE) bool {
+	const overhead = untaggedLen + 3 + crcLen
+	t, n := &q.tx, len(w.SGL)
+	switch {
+	case w.Op != verbs.OpSend:
+	case n != 1 && w.Flags&verbs.Bundle == 0:
+	case t.offset != 0 || t.bundled != 0:
+	case b.aligned():
+	case w.Len > min(n*copyLimit, t.segmentSize):
+	default:
+		return w.Len+n*overhead <= cap(b.buf)-len(b.buf)
+	}
+	return false
 }
 
 // addOpener adds an empty message. It is first in its batch, so a short write

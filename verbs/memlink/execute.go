@@ -14,8 +14,16 @@ import (
 // It returns false if the request must wait for a Receive.
 func execute(from, to *qp) bool {
 	w := from.WQE(from.Head())
-	if w.Flags&verbs.Bundle != 0 && !sendBundled(w, from, to) {
-		return false
+	if w.Op == verbs.OpSend && (len(w.SGL) == 1 || w.Flags&verbs.Bundle != 0) {
+		// A Send that has no fitting Receive is left to wait or fail below, as any other.
+		for to.ReceiveWhole(w.SGL[from.bundled], false) != nil {
+			from.rnr.end()
+			if from.bundled++; from.bundled == len(w.SGL) {
+				from.bundled = 0
+				from.Retire()
+				return true
+			}
+		}
 	}
 	var room int
 	if w.Op <= verbs.OpSendWithInv || w.Op == verbs.OpWriteWithImm {
@@ -44,10 +52,11 @@ func execute(from, to *qp) bool {
 		}
 	default:
 		status, err = verbs.StatusRemoteInvalid, send(w, w.SGL[from.bundled:], to, room)
-		from.bundled = 0
 	}
 	if err != nil {
-		refuse(from, to, status, err)
+		op := w.Op
+		to.Fail(fmt.Errorf("memlink: refused the peer's %v: %w", op, err))
+		from.FailRequest(from.Head(), status, fmt.Errorf("memlink: the peer refused a %v: %w", op, err))
 	} else {
 		from.Retire()
 	}
@@ -60,32 +69,7 @@ func gather(dst []byte, w *soft.WQE) {
 	}
 }
 
-// sendBundled delivers the Sends of a bundle but the last, which is left to be
-// treated as any other Send. It returns false if one must wait or has failed.
-func sendBundled(w *soft.WQE, from, to *qp) bool {
-	for ; from.bundled < len(w.SGL)-1; from.bundled++ {
-		room, ok := to.RecvRoom()
-		if !ok {
-			notReady(from, to)
-			return false
-		}
-		from.rnr.end()
-		if err := send(w, w.SGL[from.bundled:][:1], to, room); err != nil {
-			refuse(from, to, verbs.StatusRemoteInvalid, err)
-			return false
-		}
-	}
-	return true
-}
-
-// refuse fails both ends over from's oldest request.
-func refuse(from, to *qp, status verbs.Status, err error) {
-	op := from.WQE(from.Head()).Op
-	to.Fail(fmt.Errorf("memlink: refused the peer's %v: %w", op, err))
-	from.FailRequest(from.Head(), status, fmt.Errorf("memlink: the peer refused a %v: %w", op, err))
-}
-
-// send delivers one Send of w, whose bytes are in sgl.
+// send delivers one Send of w, whose bytes start sgl.
 func send(w *soft.WQE, sgl [][]byte, to *qp, room int) error {
 	length := w.Len
 	if w.Flags&verbs.Bundle != 0 {

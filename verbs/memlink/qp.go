@@ -42,13 +42,8 @@ type qp struct {
 
 func (p *Provider) newQP(local, remote netip.AddrPort, cfg verbs.QPConfig) *qp {
 	q := &qp{p: p}
-	if lent := cfg.Lent; lent != nil {
-		cfg.Lent = func(wc *verbs.WC, msg []byte) {
-			q.feedStarved() // Lent Receives come free with no PostRecv.
-			lent(wc, msg)
-		}
-	}
 	q.Init(p, q, cfg, allOps)
+	q.Freed = q.feedStarved
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = local, remote
 	q.Attr.Caps.RNRRetry, q.Attr.Caps.MaxBundle = true, soft.MaxSGE
 	return q

@@ -103,6 +103,17 @@ type link struct {
 	reminder alarm
 }
 
+// maxEvened is the longest Write or Read that is sent as packets with equal headers.
+const maxEvened = 64 << 10
+
+// evens reports whether each packet of a Write or of a Read's response, of n bytes
+// in all, goes as if it were a whole one.
+//
+// Otherwise the first and the last have longer headers than those between. That
+// breaks the runs of equal packets which the kernel takes as one message, and a few
+// packets then cost as much as many. Only this package is known to take such responses.
+func (l *link) evens(n int) bool { return l.ownKind && n <= maxEvened }
+
 // roundTrip errs on the long side, since the handshake may include the peer's own work.
 func (l *link) roundTrip() time.Duration { return max(l.handshake, l.rtt.Mean()) }
 

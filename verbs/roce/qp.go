@@ -60,7 +60,8 @@ func (q *qp) Info() verbs.Info {
 // provider's speed. Writes and Sends in turn break every run, and so do Sends of
 // a full packet and a short one. Below the largest MTU, such Sends are long runs themselves.
 func (q *qp) setMTU(mtu int) {
-	q.Attr.MTU, q.Attr.Caps.GroupedWrite, q.Attr.Caps.BestSend = mtu, wire.MaxMTU, 0
+	q.Attr.MTU = mtu
+	q.Attr.Caps.GroupedWrite, q.Attr.Caps.BestSend = maxEvened/2, 0
 	if mtu == wire.MaxMTU {
 		q.Attr.Caps.BestSend = mtu
 	}

@@ -297,6 +297,9 @@ func (r *requester) addData(b *burst, seq uint64, psn uint32, ackReq bool) {
 		Op: dataOpcodes[w.Op][position(off == 0, last)], QPN: r.peerQPN, PSN: psn, AckReq: ackReq || last,
 		Addr: w.RemoteAddr, Key: w.RemoteKey, Len: uint32(w.Len), Imm: w.Imm,
 	}
+	if w.Op == verbs.OpWrite && r.evens(w.Len) {
+		p.Op, p.Addr, p.Len = wire.WriteOnly, w.RemoteAddr+uint64(off), uint32(n)
+	}
 	b.addRequest(&p, w, off, n)
 	if p.AckReq {
 		r.unasked = 0

@@ -541,6 +541,9 @@ func (s *responder) addResponse(b *burst, r *response) {
 			return
 		}
 		p.Op = responseOpcodes[position(r.next == r.first, r.next+1 == r.end)]
+		if s.evens(r.length) {
+			p.Op = wire.ReadResponseOnly
+		}
 	}
 	b.add(&p, len(data), data)
 	r.next++

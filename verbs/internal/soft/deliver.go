@@ -34,15 +34,32 @@ type completionQueue struct {
 
 // complete queues a successful completion for the caller to fill in.
 func (q *QP) complete(done func(*verbs.WC), cid verbs.CID) *completion {
-	c := &q.cq
-	c.pending = append(c.pending, completion{})
-	e := &c.pending[len(c.pending)-1]
-	e.done, e.wc.CID = done, cid
-	if !c.inBatch && !c.delivering {
-		c.delivering = true
-		go c.run()
-	}
+	e := q.cq.add()
+	e.done, e.lent, e.wc = done, false, verbs.WC{CID: cid}
+	q.cq.announce()
 	return e
+}
+
+// add returns a new last element. It has no message or loan, and the rest is stale.
+func (c *completionQueue) add() *completion {
+	n := len(c.pending)
+	if n == cap(c.pending) {
+		c.pending = append(c.pending, completion{})
+	}
+	c.pending = c.pending[:n+1]
+	return &c.pending[n]
+}
+
+// announce sees to it that the pending completions are delivered.
+func (c *completionQueue) announce() {
+	if !c.inBatch && !c.delivering {
+		c.startDelivery()
+	}
+}
+
+func (c *completionQueue) startDelivery() {
+	c.delivering = true
+	go c.run()
 }
 
 // BeginBatch makes completions and posted requests wait for EndBatch, which
@@ -146,6 +163,9 @@ func (q *QP) runHandlers() {
 	// Lent Receives are free again before any handler can invite the peer to use them.
 	messages := q.lent.shared
 	q.lent.used, q.lent.shared = 0, nil
+	if q.Freed != nil {
+		q.Freed()
+	}
 	if !q.batching.Load() {
 		q.batching.Store(true)
 	}
@@ -188,9 +208,15 @@ func (q *QP) handle(batch []completion) {
 			e.wc.Flags |= verbs.Followed
 		}
 		q.cq.started++
-		if e.lent {
-			q.handleLent(e)
-		} else if e.done != nil {
+		switch {
+		case e.lent:
+			q.lent.done(&e.wc, e.message)
+			e.message = nil
+			if e.loan != nil {
+				messageLoans.Put(e.loan)
+				e.loan = nil
+			}
+		case e.done != nil:
 			e.done(&e.wc)
 		}
 	}

@@ -58,6 +58,9 @@ func (q *QP) check(wr *verbs.SendWR) (int, error) {
 	if length > MaxMessage {
 		return 0, invalid("%d bytes, and the limit is %d", length, MaxMessage)
 	}
+	if wr.Flags&(verbs.Inline|verbs.Detach|verbs.Bundle) == 0 && wr.Op <= verbs.OpWriteWithImm && !q.Datagram {
+		return int(length), nil // the usual Send or Write
+	}
 	if wr.Flags&verbs.Inline != 0 {
 		if wr.Op > verbs.OpWriteWithImm {
 			return 0, invalid("%v cannot be inline", wr.Op)

@@ -72,6 +72,9 @@ type QP struct {
 	// Datagram makes posting check for a destination and against Attr.MTU.
 	Datagram bool
 
+	// Freed, if set, is called with Mu held when lent Receives come free.
+	Freed func()
+
 	wire  Wire
 	state state
 	err   error

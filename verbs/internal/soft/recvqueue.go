@@ -53,13 +53,7 @@ func (q *QP) FillRecv(offset int, p []byte, last bool) {
 	case l.done == nil:
 		copy(q.rq.at(q.rq.head).buf[offset:], p)
 	case offset == 0 && last:
-		if l.shared == nil {
-			l.shared = batchLoans.Get().(*loan)
-			l.shared.bytes = l.shared.bytes[:0]
-		}
-		start := len(l.shared.bytes)
-		l.shared.bytes = append(l.shared.bytes, p...)
-		l.message = l.shared.bytes[start:]
+		l.message = l.keep(p)
 	default:
 		if l.pieces == nil {
 			l.pieces = messageLoans.Get().(*loan)
@@ -69,15 +63,54 @@ func (q *QP) FillRecv(offset int, p []byte, last bool) {
 	}
 }
 
-// FillRecvInPlace is FillRecv for a whole Send, within a batch. It saves the copy
-// where it can, so p must stay as it is until EndBatch or EndBatchOrPause has returned.
-// If a handler ends the goroutine there, p must never change again.
-func (q *QP) FillRecvInPlace(p []byte) {
-	if q.lent.done == nil || q.cq.delivering { // another goroutine would run the handler, at any time
+// ReceiveWhole completes the oldest Receive with p, a whole Send, within a batch. If
+// there is no Receive or it is too small, it does nothing and returns nil. Otherwise
+// it is as Receive.
+//
+// stays promises that p stays as it is until EndBatch or EndBatchOrPause has returned,
+// and for ever if a handler ends the goroutine there. That can save a copy.
+func (q *QP) ReceiveWhole(p []byte, stays bool) *verbs.WC {
+	l := &q.lent
+	if l.done == nil {
+		if room, ok := q.RecvRoom(); !ok || len(p) > room {
+			return nil
+		}
 		q.FillRecv(0, p, true)
-		return
+		return q.Receive(len(p))
 	}
-	q.lent.message = p
+	if l.used >= l.depth || len(p) > l.size {
+		return nil
+	}
+	if !stays || q.cq.delivering { // another goroutine would run the handler, at any time
+		p = l.keep(p)
+	}
+	e := q.completeLent()
+	e.message, e.wc.Len = p, len(p)
+	return &e.wc
+}
+
+// keep copies a whole message into the batch's loan.
+func (l *lentReceives) keep(p []byte) []byte {
+	if l.shared == nil {
+		l.shared = batchLoans.Get().(*loan)
+		l.shared.bytes = l.shared.bytes[:0]
+	}
+	start := len(l.shared.bytes)
+	l.shared.bytes = append(l.shared.bytes, p...)
+	return l.shared.bytes[start:]
+}
+
+// completeLent queues the completion of the next lent Receive.
+func (q *QP) completeLent() *completion {
+	l := &q.lent
+	l.used++
+	if l.lastID++; l.lastID > uint32(l.depth) {
+		l.lastID = 1
+	}
+	e := q.cq.add()
+	e.lent, e.wc = true, verbs.WC{CID: verbs.CID{Queue: q.Attr.RecvCQ, Completion: l.lastID}, Op: verbs.OpRecv}
+	q.cq.announce()
+	return e
 }
 
 // Receive completes the oldest Receive with n bytes of a Send. The caller may
@@ -85,12 +118,8 @@ func (q *QP) FillRecvInPlace(p []byte) {
 func (q *QP) Receive(n int) *verbs.WC {
 	var e *completion
 	if l := &q.lent; l.done != nil {
-		l.used++
-		if l.lastID++; l.lastID > uint32(l.depth) {
-			l.lastID = 1
-		}
-		e = q.complete(nil, verbs.CID{Queue: q.Attr.RecvCQ, Completion: l.lastID})
-		e.lent, e.message, e.loan = true, l.message, l.pieces
+		e = q.completeLent()
+		e.message, e.loan = l.message, l.pieces
 		l.message, l.pieces = nil, nil
 	} else {
 		r := q.rq.at(q.rq.head)
@@ -102,27 +131,17 @@ func (q *QP) Receive(n int) *verbs.WC {
 	return &e.wc
 }
 
-// handleLent runs the handler of a lent Receive, with no lock held.
-func (q *QP) handleLent(e *completion) {
-	q.lent.done(&e.wc, e.message)
-	if e.loan != nil {
-		messageLoans.Put(e.loan)
-	}
-	e.message, e.loan = nil, nil
-}
-
 // ReceiveDatagram completes the oldest Receive with a datagram. If there is no
 // Receive, or it is too small, it returns nil. It allocates only when the sender
 // changes.
 func (q *QP) ReceiveDatagram(p []byte, from verbs.Destination) *verbs.WC {
-	if room, ok := q.RecvRoom(); !ok || len(p) > room {
+	wc := q.ReceiveWhole(p, false)
+	if wc == nil {
 		return nil
 	}
 	if q.lastFrom == nil || *q.lastFrom != from {
 		q.lastFrom = new(from)
 	}
-	q.FillRecv(0, p, true)
-	wc := q.Receive(len(p))
 	wc.From = q.lastFrom
 	return wc
 }

@@ -14,12 +14,16 @@ func (r *ring[T]) at(seq uint64) *T { return &r.slots[seq&uint64(len(r.slots)-1)
 // push returns the new last slot, holding whatever was last there.
 func (r *ring[T]) push() *T {
 	if r.len() == len(r.slots) {
-		old := *r
-		r.slots = make([]T, max(8, 2*len(old.slots)))
-		for seq := r.head; seq != r.tail; seq++ {
-			*r.at(seq) = *old.at(seq)
-		}
+		r.grow()
 	}
 	r.tail++
 	return r.at(r.tail - 1)
+}
+
+func (r *ring[T]) grow() {
+	old := *r
+	r.slots = make([]T, max(8, 2*len(old.slots)))
+	for seq := r.head; seq != r.tail; seq++ {
+		*r.at(seq) = *old.at(seq)
+	}
 }

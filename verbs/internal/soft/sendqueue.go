@@ -57,12 +57,11 @@ func (w *WQE) Scatter(off int, p []byte) {
 // from head to released may go on the wire. Those from released on wait behind
 // a Fence.
 type sendQueue struct {
-	ring[*WQE]
-	released uint64
-	reads    int // released Reads and atomics that have not retired
-	silent   int // unsignalled requests that have retired; as on a NIC, they keep their slots until a later completion
-	canRead  bool
-	free     []*WQE
+	ring[*WQE] // each slot keeps its element for the next request there
+	released   uint64
+	reads      int // released Reads and atomics that have not retired
+	silent     int // unsignalled requests that have retired; as on a NIC, they keep their slots until a later completion
+	canRead    bool
 }
 
 func (s *sendQueue) used() int { return s.len() + s.silent }
@@ -87,15 +86,12 @@ func (q *QP) enqueue(wr *verbs.SendWR, length int) {
 			return
 		}
 	}
-	var w *WQE
-	if n := len(s.free); n > 0 {
-		w, s.free = s.free[n-1], s.free[:n-1]
-	} else {
-		w = new(WQE)
-		w.SGL = w.first[:0]
+	slot := s.push()
+	if *slot == nil {
+		*slot = new(WQE)
+		(*slot).SGL = (*slot).first[:0]
 	}
-	w.fill(wr, length)
-	*s.push() = w
+	(*slot).fill(wr, length)
 	if q.state == stateError {
 		q.flushSends()
 	}
@@ -175,7 +171,9 @@ func (q *QP) Retire() {
 		}
 	}
 	q.pop(verbs.StatusSuccess)
-	q.advance()
+	if s := &q.sq; s.released != s.tail || s.head != s.tail && (*s.at(s.head)).Local() {
+		q.advance()
+	}
 }
 
 // FailRequest fails the queue pair, with status for request seq and a flush
@@ -222,5 +220,4 @@ func (q *QP) pop(status verbs.Status) {
 	if q.tx.pinned {
 		w.inline = nil // the write in progress may be reading it
 	}
-	s.free = append(s.free, w)
 }

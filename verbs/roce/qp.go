@@ -35,6 +35,7 @@ func (p *Provider) newQP(n *nic, cfg verbs.QPConfig, port uint16, peer netip.Add
 	q.init(p, n, q, cfg, connectedOps)
 	q.Attr.LocalAddr, q.Attr.RemoteAddr = netip.AddrPortFrom(n.addr, port), peer
 	q.Attr.Caps.RNRRetry, q.Attr.Caps.SilentDeath = true, true
+	q.Attr.Caps.MaxBundle = soft.MaxSGE
 	q.setMTU(mtu)
 	q.alarm.ring = q.onAlarm
 	q.reminder.ring = q.onReminder

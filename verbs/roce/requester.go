@@ -111,11 +111,49 @@ func (r *requester) checkGap(patience, now time.Duration) {
 // marked slows the requests, and so also the responses to them, after a congestion mark.
 func (r *requester) marked(now time.Duration) { r.control.Marked(now, r.inUse()) }
 
+func isBundle(w *soft.WQE) bool { return w.Flags&verbs.Bundle != 0 }
+
+// messagesIn returns how many messages a request is on the wire.
+func messagesIn(w *soft.WQE) int {
+	if isBundle(w) {
+		return len(w.SGL)
+	}
+	return 1
+}
+
+// packetsOf returns how many PSNs a request takes.
+func (r *requester) packetsOf(w *soft.WQE) (n uint32) {
+	if !isBundle(w) {
+		return r.packets(w.Len)
+	}
+	for _, message := range w.SGL {
+		n += r.packets(len(message))
+	}
+	return n
+}
+
+// locate finds the packet at psn, which lies in w. It returns the length of its message
+// and its offset there, and if the message is one of w's buffers, that buffer.
+func (r *requester) locate(w *soft.WQE, psn uint32) (message []byte, length, off int) {
+	i := psn - w.PSN
+	switch {
+	case !isBundle(w) && len(w.SGL) != 1:
+		return nil, w.Len, int(i) * r.Attr.MTU
+	case w.Packets == uint32(len(w.SGL)):
+		return w.SGL[i], len(w.SGL[i]), 0
+	}
+	rest := w.SGL
+	for ; i >= r.packets(len(rest[0])); rest = rest[1:] {
+		i -= r.packets(len(rest[0]))
+	}
+	return rest[0], len(rest[0]), int(i) * r.Attr.MTU
+}
+
 // find returns the request that holds psn, or the first that has no PSN yet.
 func (r *requester) find(psn uint32) uint64 {
 	seq := r.Head()
 	for ; seq < r.numbered; seq++ {
-		if w := r.WQE(seq); !w.Local() && psn-w.PSN < r.packets(w.Len) {
+		if w := r.WQE(seq); !w.Local() && psn-w.PSN < w.Packets {
 			break
 		}
 	}
@@ -202,9 +240,10 @@ func (r *requester) addInOrder(b *burst, t *turn) {
 			continue
 		}
 		if r.seq >= r.numbered {
-			w.PSN, r.numbered = r.next, r.seq+1
+			w.PSN, w.Packets = r.next, r.packetsOf(w)
+			r.numbered = r.seq + 1
 		}
-		if w.Len > r.Attr.MTU/2 {
+		if w.Len > r.Attr.MTU/2*messagesIn(w) {
 			r.setBulk(true)
 		}
 		psn := r.next
@@ -215,7 +254,7 @@ func (r *requester) addInOrder(b *burst, t *turn) {
 		if before(r.fresh, r.next) {
 			r.fresh = r.next
 		}
-		if r.next-w.PSN == r.packets(w.Len) {
+		if r.next-w.PSN == w.Packets {
 			r.seq++
 		}
 	}
@@ -238,7 +277,7 @@ func (r *requester) addNext(b *burst, w *soft.WQE, t *turn) bool {
 	isNew := r.next == r.fresh
 	var end uint32
 	if isNew {
-		end = w.PSN + r.packets(w.Len)
+		end = w.PSN + w.Packets
 		// A short rest goes along, since alone it would waste one of the Read depth.
 		if size := r.readSize(t); int(end-r.next) > min(size+size/2, t.window) {
 			end = r.next + uint32(size)
@@ -290,9 +329,9 @@ var dataOpcodes = [...][4]wire.Opcode{
 // addData adds one packet of request seq, a Send or a Write.
 func (r *requester) addData(b *burst, seq uint64, psn uint32, ackReq bool) {
 	w := r.WQE(seq)
-	off := int(psn-w.PSN) * r.Attr.MTU
-	n := min(w.Len-off, r.Attr.MTU)
-	last := off+n == w.Len
+	message, length, off := r.locate(w, psn)
+	n := min(length-off, r.Attr.MTU)
+	last := off+n == length
 	p := wire.Packet{
 		Op: dataOpcodes[w.Op][position(off == 0, last)], QPN: r.peerQPN, PSN: psn, AckReq: ackReq || last,
 		Addr: w.RemoteAddr, Key: w.RemoteKey, Len: uint32(w.Len), Imm: w.Imm,
@@ -300,7 +339,11 @@ func (r *requester) addData(b *burst, seq uint64, psn uint32, ackReq bool) {
 	if w.Op == verbs.OpWrite && r.evens(w.Len) {
 		p.Op, p.Addr, p.Len = wire.WriteOnly, w.RemoteAddr+uint64(off), uint32(n)
 	}
-	b.addRequest(&p, w, off, n)
+	if message != nil {
+		b.add(&p, n, message[off:][:n])
+	} else {
+		b.addRequest(&p, w, off, n)
+	}
 	if p.AckReq {
 		r.unasked = 0
 	}
@@ -477,8 +520,8 @@ func (r *requester) acknowledge(end uint32, now time.Duration) bool {
 		if soft.IsRead(w.Op) {
 			break
 		}
-		r.carriedFull = r.carriedFull || w.Len >= r.Attr.MTU
-		r.oldest = w.PSN + r.packets(w.Len)
+		r.carriedFull = r.carriedFull || w.Len >= r.Attr.MTU*messagesIn(w)
+		r.oldest = w.PSN + w.Packets
 		if before(end, r.oldest) {
 			r.oldest = end
 			break
@@ -516,7 +559,7 @@ func (r *requester) handleResult(p *arrival, now time.Duration) {
 	if r.oldest == r.reads[0] {
 		r.reads = slices.Delete(r.reads, 0, 1)
 	}
-	if r.oldest-w.PSN == r.packets(w.Len) {
+	if r.oldest-w.PSN == w.Packets {
 		r.Retire()
 	}
 	r.progress(1, now)
@@ -867,8 +910,8 @@ func (r *requester) giveUp() bool {
 // oldestSize returns how much data the oldest packet in flight has, or for a
 // Read its response.
 func (r *requester) oldestSize() int {
-	w := r.WQE(r.Head())
-	return min(w.Len-int(r.oldest-w.PSN)*r.Attr.MTU, r.Attr.MTU)
+	_, length, off := r.locate(r.WQE(r.Head()), r.oldest)
+	return min(length-off, r.Attr.MTU)
 }
 
 // inquire sends a small packet that changes nothing at a peer that is well.

@@ -221,6 +221,10 @@ func (s *responder) execute(p *arrival) bool {
 
 // executeData places a packet of a Send or Write, and reports whether it could.
 func (s *responder) executeData(p *arrival) bool {
+	if p.Op == wire.SendOnly && s.ReceiveWhole(p.payload, false) != nil {
+		s.received = true
+		return true
+	}
 	room, posted := s.RecvRoom()
 	if !posted && p.Op.Is(wire.Send|wire.ImmDt) {
 		// After the delay, the peer sends everything again from this packet.

@@ -17,7 +17,9 @@ var lendCases = []testCase{
 }
 
 var bundleCases = []testCase{
-	{"Bundle/Messages", testBundle},
+	{"Bundle/Small", func(e *env) { testBundle(e, []int{1, 2, 3, 4, 40, 255}) }},
+	{"Bundle/Sizes", func(e *env) { testBundle(e, sizes[1:]) }},
+	{"Bundle/RNRWaits", testBundleRNRWaits},
 	{"Bundle/Refused", testBundleRefused},
 }
 
@@ -113,7 +115,7 @@ func testLentNeverOpened(e *env) {
 }
 
 // testBundle sends a full bundle between two plain Sends.
-func testBundle(e *env) {
+func testBundle(e *env, lengths []int) {
 	client, server := e.connect()
 	if client.caps.MaxBundle == 0 {
 		e.Skip("the provider has no bundles")
@@ -121,7 +123,7 @@ func testBundle(e *env) {
 	messages := make([][]byte, client.caps.MaxBundle+2)
 	sinks := make([][]byte, len(messages))
 	for i := range messages {
-		messages[i] = e.fill(make([]byte, sizes[1+i%(len(sizes)-1)]))
+		messages[i] = e.fill(make([]byte, lengths[i%len(lengths)]))
 		sinks[i] = server.alloc(len(messages[i]) + 1)
 		server.postRecv(sinks[i])
 	}
@@ -132,6 +134,21 @@ func testBundle(e *env) {
 	for i, want := range messages {
 		wc := server.received()
 		e.equal("a bundled Send", sinks[i][:wc.Len], want)
+	}
+}
+
+// testBundleRNRWaits posts each Receive only once the Send before it has come.
+func testBundleRNRWaits(e *env) {
+	client, server := e.connectWith(verbs.QPConfig{}, patient, patient)
+	if client.caps.MaxBundle < 3 || !client.caps.RNRRetry {
+		e.Skip("the provider has no bundles, or does not repeat Sends")
+	}
+	messages := [][]byte{e.fill(make([]byte, 8)), e.fill(make([]byte, 5000)), e.fill(make([]byte, 9))}
+	client.postNow(with(verbs.Bundle, send(messages...)))
+	for _, want := range messages {
+		sink := server.alloc(len(want))
+		server.postRecv(sink)
+		e.equal("a bundled Send", sink[:server.received().Len], want)
 	}
 }
 

@@ -18,8 +18,8 @@ type WQE struct {
 	Operand    uint64
 	To         verbs.Destination
 
-	// PSN is for the wire's own use.
-	PSN uint32
+	// These are for the wire's own use.
+	PSN, Packets uint32
 
 	cid    verbs.CID
 	done   func(*verbs.WC)
@@ -100,13 +100,8 @@ func (q *QP) enqueue(wr *verbs.SendWR, length int) {
 func (w *WQE) fill(wr *verbs.SendWR, length int) {
 	w.Op, w.Flags, w.Len = wr.Op, wr.Flags, length
 	w.cid, w.done, w.status = wr.CID, wr.Done, verbs.StatusFlushed
-	w.RemoteKey, w.RemoteAddr, w.Imm = wr.RemoteKey, wr.RemoteAddr, wr.Imm
-	w.Compare, w.Operand = wr.Compare, wr.Operand
-	switch wr.Op {
-	case verbs.OpSendWithInv:
-		w.Imm = wr.InvalidateKey
-	case verbs.OpRegMR, verbs.OpLocalInv, verbs.OpReadWithInv:
-		w.mr = wr.MR.(*MR)
+	if wr.Op != verbs.OpSend {
+		w.fillOperands(wr)
 	}
 	if wr.To != nil {
 		w.To = *wr.To
@@ -119,10 +114,27 @@ func (w *WQE) fill(wr *verbs.SendWR, length int) {
 		w.SGL = append(w.SGL, w.inline)
 		return
 	}
+	if wr.Flags&verbs.Bundle != 0 {
+		w.SGL = append(w.SGL, wr.SGL...)
+		return
+	}
 	for _, b := range wr.SGL {
 		if len(b) > 0 {
 			w.SGL = append(w.SGL, b)
 		}
+	}
+}
+
+// fillOperands copies what a plain Send does without.
+func (w *WQE) fillOperands(wr *verbs.SendWR) {
+	w.RemoteKey, w.RemoteAddr, w.Imm = wr.RemoteKey, wr.RemoteAddr, wr.Imm
+	switch wr.Op {
+	case verbs.OpSendWithInv:
+		w.Imm = wr.InvalidateKey
+	case verbs.OpCompareSwap, verbs.OpFetchAdd:
+		w.Compare, w.Operand = wr.Compare, wr.Operand
+	case verbs.OpRegMR, verbs.OpLocalInv, verbs.OpReadWithInv:
+		w.mr = wr.MR.(*MR)
 	}
 }
 

@@ -51,18 +51,3 @@ func (e *OpError) Error() string {
 
 // Unwrap returns Err.
 func (e *OpError) Unwrap() error { return e.Err }
-
-// A LimitError says that a setting's limit was reached. A program that sets the
-// limit by another name, such as that of a flag, can put its own in Setting.
-type LimitError struct {
-	// Setting is the name of the field, such as "MaxHandshakes".
-	Setting string
-
-	// Err says what happened, and does not name the setting.
-	Err error
-}
-
-func (e *LimitError) Error() string { return e.Err.Error() + " (see " + e.Setting + ")" }
-
-// Unwrap returns Err.
-func (e *LimitError) Unwrap() error { return e.Err }

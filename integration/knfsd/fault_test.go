@@ -25,6 +25,10 @@ func TestLoss(t *testing.T) {
 		if dropped == 0 {
 			t.Error("no packet was dropped")
 		}
+		// The kernel warns of a confused queue pair only once, but ends its connection each time.
+		if g.Driver == "rxe" && put.Stats.Reconnects+get.Stats.Reconnects > 0 {
+			t.Error("a connection did not survive")
+		}
 	})
 }
 

@@ -54,7 +54,8 @@ type Config struct {
 	SegmentSize int
 
 	// Revision is the MPA revision to dial with: 1, or by default 2. Listeners
-	// take both. Revision 1 does not exchange Read depths, so knfsd refuses it.
+	// take both. Revision 1 does not exchange Read depths, so knfsd refuses it,
+	// and [verbs.Info.Peer] says 1 for each.
 	Revision int
 
 	// HandshakeTimeout bounds Connect, a listener's wait for the request on a new

@@ -74,7 +74,14 @@ func traffic(r *rand.Rand, from, to *end) (finish func()) {
 			local, cut := bytes.Clone(model[size-n:]), r.IntN(n+1)
 			// Without a fence, a Read that is repeated may see what came after it.
 			fenced := func(wr verbs.SendWR) verbs.SendWR { wr.Flags = verbs.Fence; return wr }
-			switch r.IntN(6) {
+			switch r.IntN(7) {
+			case 6:
+				var bundle [][]byte
+				for range 1 + r.IntN(3) {
+					message := noise(1 + r.IntN(1<<r.IntN(14)))
+					bundle, got, want = append(bundle, message), append(got, to.postRecv(len(message))), append(want, message)
+				}
+				from.post(verbs.SendWR{Flags: verbs.Bundle}, bundle...)
 			case 0:
 				got, want = append(got, to.postRecv(n)), append(want, local)
 				from.post(verbs.SendWR{}, local[:cut], local[cut:])
@@ -383,6 +390,19 @@ func TestSocketDropsAreCountedOnce(t *testing.T) {
 		}
 		if want := n.Stats().Overflowed; want == 0 || drops != uint64(want) {
 			t.Errorf("the connections count %d drops, and the socket %d", drops, want)
+		}
+	})
+}
+
+func TestMiddlingWritesAndReadsAreOneMessageEach(t *testing.T) {
+	simulate(t, lan, nil, func(t *testing.T, n *simnet.Network, client, server *end) {
+		_, region := server.expose(make([]byte, 16<<10))
+		for _, op := range []verbs.Opcode{verbs.OpWrite, verbs.OpRead} {
+			before := n.Stats().Messages
+			client.do(at(op, region, 0), make([]byte, region.Len))
+			if got := n.Stats().Messages - before; got != 2 {
+				t.Errorf("a %v of 16 KiB and its answer took %d messages", op, got)
+			}
 		}
 	})
 }

@@ -7,6 +7,11 @@
 // listeners and queue pairs on one address share one socket and one goroutine,
 // which go away with the last of them. The port in an address such as
 // "192.0.2.2:20049" is a service number of the connection manager.
+//
+// Off loopback, connections send from up to 16 other UDP ports, so that switches
+// spread them over their links. One that gets no answer that way, as behind a stateful
+// firewall, falls back to port 4791. The last user of an address waits up to 250 ms for
+// the answers to its disconnect requests. A datagram is never repeated or paced.
 package roce
 
 import (

@@ -8,8 +8,6 @@ import (
 	"errors"
 	"sync"
 	"time"
-
-	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
 const (
@@ -25,8 +23,7 @@ const (
 
 // The reasons for which a request is refused, other than the queue's end.
 var (
-	ErrFull error = &verbs.LimitError{Setting: "MaxHandshakes", Err: errors.New("too many connection requests are waiting for Accept")}
-
+	ErrFull    = errors.New("too many connection requests are waiting for Accept")
 	ErrExpired = errors.New("the connection request has waited too long for Accept")
 )
 

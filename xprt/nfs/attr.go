@@ -3,7 +3,6 @@ package nfs
 import (
 	"cmp"
 	"io/fs"
-	"math"
 	"strconv"
 	"time"
 )
@@ -68,64 +67,3 @@ func (i *fileInfo) Mode() fs.FileMode  { return i.mode }
 func (i *fileInfo) ModTime() time.Time { return i.mtime }
 func (i *fileInfo) IsDir() bool        { return i.mode.IsDir() }
 func (i *fileInfo) String() string     { return fs.FormatFileInfo(i) }
-
-// The file types, which both versions number alike.
-const (
-	typeRegular = iota + 1
-	typeDirectory
-	typeBlock
-	typeChar
-	typeSymlink
-	typeSocket
-	typeFIFO
-)
-
-func (d *decoder) fileType() fs.FileMode {
-	switch d.word() {
-	case typeRegular:
-		return 0
-	case typeDirectory:
-		return fs.ModeDir
-	case typeBlock:
-		return fs.ModeDevice
-	case typeChar:
-		return fs.ModeDevice | fs.ModeCharDevice
-	case typeSymlink:
-		return fs.ModeSymlink
-	case typeSocket:
-		return fs.ModeSocket
-	case typeFIFO:
-		return fs.ModeNamedPipe
-	}
-	return fs.ModeIrregular
-}
-
-// specialBits are the mode bits that Go keeps in other places than Unix does.
-var specialBits = [...]struct {
-	unix uint32
-	mode fs.FileMode
-}{{0o4000, fs.ModeSetuid}, {0o2000, fs.ModeSetgid}, {0o1000, fs.ModeSticky}}
-
-func (d *decoder) permissions() fs.FileMode {
-	unix := d.word()
-	mode := fs.FileMode(unix).Perm()
-	for _, bit := range specialBits {
-		if unix&bit.unix != 0 {
-			mode |= bit.mode
-		}
-	}
-	return mode
-}
-
-func (e *encoder) putPermissions(mode fs.FileMode) {
-	unix := uint32(mode.Perm())
-	for _, bit := range specialBits {
-		if mode&bit.mode != 0 {
-			unix |= bit.unix
-		}
-	}
-	e.putWords(unix)
-}
-
-// size decodes a file's size. Go cannot reach past the largest int64.
-func (d *decoder) size() int64 { return int64(min(d.uint64(), math.MaxInt64)) }

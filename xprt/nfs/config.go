@@ -3,6 +3,7 @@ package nfs
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
@@ -12,6 +13,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
@@ -23,13 +25,14 @@ type Conn = xprt.RoundTripper
 // Config holds a mount's settings. A zero field means its default. An option in
 // the URL overrides its field.
 type Config struct {
-	// Version is "3" or "4.1". The default is 4.1, whose sessions run each change
+	// Version is "3", "4.1" or "4.2". The default is 4.1, whose sessions run each change
 	// once. It is 3 if only that has the directory, or if its path means another
-	// directory in 4.1. In a URL: vers=4.1.
+	// directory in 4.1. A mount of 4.1 still uses 4.2 for extended attributes and
+	// holes, if the server has it. In a URL: vers=4.1.
 	Version string
 
-	// TCP sends the calls over TCP, by default to port 2049, and from a reserved
-	// port if this process may have one. In a URL: proto=tcp or proto=rdma.
+	// TCP sends the calls over TCP, by default to port 2049 or else to the one that rpcbind
+	// names, and from a reserved port if this process may have one. In a URL: proto=tcp or proto=rdma.
 	TCP bool
 
 	// MountPort is the TCP port of version 3's MOUNT service. By default rpcbind
@@ -39,6 +42,13 @@ type Config struct {
 	// Cred is the AUTH_SYS credential of the calls. The default is [ProcessCred].
 	// In a URL: uid=1000 and gid=100.
 	Cred *oncrpc.AuthSys
+
+	// Security, unless it is zero, has the calls use Kerberos in place of Cred, as the
+	// user whose tickets Kerberos has: a *krb5.Initiator. If only Kerberos is set, it is
+	// gss.Privacy. The server is nfs@HOST, as the URL has it. In a URL: sec=krb5,
+	// krb5i or krb5p; or sec=sys or none.
+	Security gss.Service
+	Kerberos gss.Initiator
 
 	// Umask has the permission bits to clear in new files and directories. The
 	// default is 0o022, whatever the process's umask is.
@@ -50,11 +60,25 @@ type Config struct {
 	// usual grace time after a restart. A negative value means none.
 	Timeout time.Duration
 
+	// Waiting, if set, is told why an operation pauses for such a server, ahead of each
+	// pause. Many goroutines may call it, and it must not block.
+	Waiting func(cause error)
+
 	// DoubtTime is how long the server is taken to go on with a change of version 3
 	// whose connection was lost. For so long, later changes to the same bytes or the
 	// same name wait, and so does Unmount. The default is 10 s. A negative value
 	// means none, which is safe if the server's reply cache knows every repeat.
 	DoubtTime time.Duration
+
+	// TrustNames is how long version 3 takes a directory's name to mean what it last did,
+	// without asking. That saves a call for each directory in a path, but misses what
+	// other clients rename meanwhile. The default is to ask every time.
+	TrustNames time.Duration
+
+	// Memory bounds the bytes that all the mount's files hold, half for reading ahead and
+	// half for writes that are not yet stable. Past it, each read and write goes to the
+	// server. The default is 128 MiB.
+	Memory int64
 
 	// BlockSize is the most bytes in a READ or WRITE, within the server's limit
 	// and 1 MiB. The default is what the server prefers. In a URL: rsize and wsize.
@@ -64,8 +88,7 @@ type Config struct {
 	// default, for each connection, is 4 MiB of them, but from 4 to 32.
 	Depth int
 
-	// Provider makes the RDMA connections, and the buffers of [File.ReadFrom] and
-	// [File.WriteTo]. The default is provider.Auto().
+	// Provider makes the RDMA connections, and some of the buffers. The default is provider.Auto().
 	Provider verbs.Provider
 
 	// Source is the local address to dial from. By default the route decides. If
@@ -73,10 +96,27 @@ type Config struct {
 	// applies only to TCP: MOUNT, rpcbind and proto=tcp.
 	Source netip.Addr
 
+	// Servers are more addresses that serve the same files as the URL's host, and Sources
+	// are local addresses to use in place of Source. They are paired in turn, and the
+	// calls are spread over the pairs, though a file's writes keep to one. A pair that
+	// fails is left out until it answers again, or for good if it fails in Mount.
+	//
+	// Version 4.1 spreads its calls only over addresses of one server, which is why the
+	// default is 3 if they are of several. Over RDMA, Sources needs Provider to be nil.
+	// In a URL: remoteports and localports, as in 192.0.2.1-192.0.2.8~192.0.2.20.
+	Servers, Sources []netip.Addr
+
 	// Transport has the settings of the connections, such as their number and
 	// their telemetry. By default there is no limit on Reconnects, and spans have
 	// NFS's names. In a URL, nconnect=4 sets its Connections.
 	Transport xprt.Config
+
+	// TraceNames puts files' names in the spans of operations on them.
+	TraceNames bool
+
+	// Wrap, if set, gets each client that Mount dials, and returns what is to carry its
+	// calls. It can count them, or keep the client for its Stats.
+	Wrap func(*xprt.Client) Conn
 
 	// Conn, if set, carries the NFS calls, and nothing is dialled but MOUNT. The
 	// caller closes it, after the FS.
@@ -86,6 +126,7 @@ type Config struct {
 const (
 	defaultTimeout = 3 * time.Minute
 	defaultDoubt   = 10 * time.Second
+	defaultMemory  = 128 << 20
 	maxDepth       = 1024
 )
 
@@ -95,6 +136,7 @@ type settings struct {
 	host, port          string
 	dir                 string // clean and absolute
 	readSize, writeSize int
+	anonymous           bool // sec=none
 }
 
 func newSettings(rawURL string, cfg *Config) (*settings, error) {
@@ -107,23 +149,24 @@ func newSettings(rawURL string, cfg *Config) (*settings, error) {
 	case err != nil:
 	case s.BlockSize < 0:
 		err = fmt.Errorf("BlockSize is %d", s.BlockSize)
+	case s.Memory < 0:
+		err = fmt.Errorf("Memory is %d", s.Memory) //nolint:staticcheck // It starts with a field's name.
+	case s.Security != 0 && s.Kerberos == nil:
+		err = fmt.Errorf("sec=%v needs Config.Kerberos, such as &krb5.Initiator{}", s.Security)
+	case len(s.Sources) > 0 && s.Provider != nil && !s.TCP:
+		err = errors.New("a Provider has its own source address, so Sources and localports need the default one")
+	case len(s.Sources)+len(s.Servers) > 0 && s.Conn != nil:
+		err = errors.New("a Conn has its own addresses, so it cannot be used with Servers, Sources, remoteports or localports")
 	case s.Depth < 0 || s.Depth > maxDepth:
 		err = fmt.Errorf("Depth is %d; it must be from 0 to %d", s.Depth, maxDepth) //nolint:staticcheck // It starts with a field's name.
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", fs.ErrInvalid, err)
 	}
-	switch {
-	case s.port != "":
-	case s.TCP:
-		s.port = address.TCPPort
-	default:
-		s.port = address.RDMAPort
-	}
 	s.DoubtTime = max(cmp.Or(s.DoubtTime, defaultDoubt), 0)
 	s.Umask = cmp.Or(s.Umask, new(fs.FileMode(0o022)))
 	s.Timeout = max(cmp.Or(s.Timeout, defaultTimeout), 0)
-	s.Transport.Reconnects = cmp.Or(s.Transport.Reconnects, xprt.ReconnectForever)
+	s.Memory = cmp.Or(s.Memory, defaultMemory)
 	if t := &s.Transport.Telemetry; t.MethodName == nil && t.OperationName == nil {
 		t.MethodName, t.OperationName = nfsbind.MethodName, nfsbind.OperationName
 	}
@@ -139,8 +182,26 @@ func (s *settings) parseURL(rawURL string) error {
 	if s.Version, err = address.Version(cmp.Or(r.Version, s.Version)); err != nil {
 		return err
 	}
-	if s.Version == "4.2" || cmp.Or(r.Sec, "sys") != "sys" || cmp.Or(r.XprtSec, "none") != "none" || r.Servers != nil || r.Sources != nil {
-		return fmt.Errorf("vers=4.2, sec, xprtsec, remoteports and localports: %w", statusNotSupp)
+	if cmp.Or(r.XprtSec, "none") != "none" {
+		return fmt.Errorf("xprtsec: %w", statusNotSupp)
+	}
+	switch r.Sec {
+	case "":
+		if s.Kerberos != nil {
+			s.Security = cmp.Or(s.Security, gss.Privacy)
+		}
+	case "sys", "none":
+		s.Security, s.anonymous = 0, r.Sec == "none"
+	default:
+		if s.Security, err = gss.ParseService(r.Sec); err != nil {
+			return err
+		}
+	}
+	if r.Servers != nil {
+		s.Servers = r.Servers
+	}
+	if r.Sources != nil {
+		s.Sources = r.Sources
 	}
 	s.host, s.port, s.dir = r.Host, r.Port, path.Clean(r.Path)
 	if r.Proto != "" {
@@ -167,22 +228,4 @@ func (s *settings) withTimeout(ctx context.Context) (context.Context, context.Ca
 		return context.WithCancel(ctx)
 	}
 	return context.WithTimeout(ctx, s.Timeout)
-}
-
-// A plan is how large transfers in one direction are cut up.
-type plan struct {
-	block int // bytes in a call
-	depth int // calls in flight
-}
-
-func (s *settings) plan(asked int, sizes blockSizes) plan {
-	// A NIC must pin what is in flight, and this is half the usual limit on locked memory.
-	const inFlight, page = 4 << 20, 4096
-	most := min(cmp.Or(sizes.most, sizes.preferred, defaultBlock), maxBlock)
-	if most > page {
-		most -= most % page
-	}
-	block := int(min(cmp.Or(uint64(asked), sizes.preferred, most), most))
-	depth := min(max(inFlight/block, 4), 32) * max(s.Transport.Connections, 1)
-	return plan{block, cmp.Or(s.Depth, min(depth, maxDepth))}
 }

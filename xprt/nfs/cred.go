@@ -1,11 +1,14 @@
 package nfs
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
@@ -37,4 +40,30 @@ func encodeCred(cred *oncrpc.AuthSys) (rpcmsg.Auth, error) {
 		return rpcmsg.Auth{}, fmt.Errorf("%w: Cred: %w", fs.ErrInvalid, err)
 	}
 	return rpcmsg.Auth{Flavor: rpcmsg.AuthSys, Body: body}, nil
+}
+
+// flavorNames has the security flavors by the names that the option sec gives them.
+var flavorNames = map[uint32]string{
+	rpcmsg.AuthNone: "none", rpcmsg.AuthSys: "sys",
+	gss.None.Flavor(): gss.None.String(), gss.Integrity.Flavor(): gss.Integrity.String(), gss.Privacy.Flavor(): gss.Privacy.String(),
+}
+
+// chooseCred returns the credential for an export that takes those flavors. It gives
+// up AUTH_SYS for AUTH_NONE, which claims less. It never gives up Kerberos.
+func (s *settings) chooseCred(cred rpcmsg.Auth, flavors []uint32) (rpcmsg.Auth, error) {
+	want := cred.Flavor
+	if s.Security != 0 {
+		want = s.Security.Flavor()
+	}
+	switch {
+	case len(flavors) == 0, slices.Contains(flavors, want):
+		return cred, nil
+	case s.Security == 0 && slices.Contains(flavors, rpcmsg.AuthNone):
+		return rpcmsg.Auth{}, nil
+	}
+	names := make([]string, len(flavors))
+	for i, flavor := range flavors {
+		names[i] = cmp.Or(flavorNames[flavor], fmt.Sprint(flavor))
+	}
+	return cred, fmt.Errorf("the export takes sec=%s, and not %s (the krb5 flavors are Kerberos): %w", listSome(names), flavorNames[want], fs.ErrPermission)
 }

@@ -3,10 +3,13 @@ package nfs_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"math/rand/v2"
+	"os"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -160,6 +163,70 @@ func TestDamagedRepliesCauseOnlyErrors(t *testing.T) {
 		}
 		if succeeded < 50 || failed < 50 {
 			t.Errorf("%d operations succeeded and %d failed", succeeded, failed)
+		}
+	})
+}
+
+func TestDirectoryThatChangesDuringItsListing(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		const entries = 1500
+		r := start(t, version, faults{Verifies: true})
+		for i := range entries {
+			r.SetFile(fmt.Sprint("d/", i), nil)
+		}
+		fsys, listed := r.mount(t, nfs.Config{}), map[string]bool{}
+		for e, err := range fsys.ReadDir(t.Context(), "d") {
+			if must(t, err); listed[e.Name()] {
+				t.Fatalf("%s is listed twice", e.Name())
+			}
+			if listed[e.Name()] = true; len(listed)%100 == 0 {
+				must(t, fsys.Remove(t.Context(), "d/"+e.Name()))
+			}
+		}
+		if len(listed) != entries {
+			t.Errorf("%d entries are listed", len(listed))
+		}
+	})
+}
+
+func TestErrorsOfTheViewSuitPackageOS(t *testing.T) {
+	r := start(t, "4.1", faults{})
+	r.SetFile("d/f", nil)
+	r.SetLink("d/out", "../..")
+	view := r.mount(t, nfs.Config{}).FS(t.Context())
+	sub, err := fs.Sub(view, "d")
+	must(t, err)
+	lacking, err := fs.Sub(view, "missing")
+	must(t, err)
+	for _, fsys := range []fs.FS{view, sub, lacking} {
+		for _, err := range []error{errOf(fsys.Open("x")), errOf(fs.Stat(fsys, "x")), errOf(fs.ReadFile(fsys, "x")), errOf(fs.ReadDir(fsys, "x"))} {
+			if !os.IsNotExist(err) || err.(*fs.PathError).Path != "x" {
+				t.Errorf("%#v", err)
+			}
+		}
+	}
+	if _, err := sub.Open("out"); !os.IsPermission(err) {
+		t.Errorf("%#v", err)
+	}
+}
+
+func TestReadFileOfANameThatIsBeingReplaced(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		var writer *nfs.FS
+		versions := [][]byte{nfstest.Noise(2 * block), nfstest.Noise(5 * block), nfstest.Noise(5*block + 1)}
+		r := start(t, version, faults{Before: func(op string, n int) nfstest.Status {
+			if op == "READ" && (n == 2 || n == 4) {
+				if err := errors.Join(writer.WriteFile(t.Context(), "next", versions[n/2], 0o644), writer.Rename(t.Context(), "next", "f")); err != nil {
+					t.Error(err)
+				}
+			}
+			return 0
+		}})
+		r.SetFile("f", versions[0])
+		writer = r.mount(t, nfs.Config{})
+		got, err := r.mount(t, nfs.Config{}).ReadFile(t.Context(), "f")
+		if err != nil || !slices.ContainsFunc(versions, func(v []byte) bool { return bytes.Equal(got, v) }) {
+			t.Errorf("%d bytes: %v", len(got), err)
 		}
 	})
 }

@@ -1,4 +1,4 @@
 package nfs
 
-// SetCommitWindow sets how many bytes ReadFrom writes between COMMITs.
-func (fsys *FS) SetCommitWindow(size int64) { fsys.window = size }
+// MemoryInUse returns the bytes that count against Config.Memory.
+func (fsys *FS) MemoryInUse() int64 { return fsys.ahead.used.Load() + fsys.behind.used.Load() }

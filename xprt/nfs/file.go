@@ -1,16 +1,17 @@
 package nfs
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"math"
 	"os"
 	"path"
+	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -27,136 +28,36 @@ type File struct {
 
 // A file is what the Files of one Open share.
 type file struct {
+	fileRef
 	fsys   *FS
 	name   string
-	handle handle
 	flag   int
 	isDir  bool
+	bucket *bucket
+	inode  *inode // nil unless it is open for writing
+
+	// background is the context of the calls that go on between the file's methods.
+	background context.Context
 
 	// closed is set when a close begins, and settled is closed when that ends.
 	closed  atomic.Bool
 	settled chan struct{}
+	cleanup runtime.Cleanup
 
-	// turn guards offset, and is held for the whole of an operation that uses it.
+	// turn guards offset and ahead, and is held for the whole of an operation that uses them.
 	turn   *semaphore.Weighted
 	offset int64
+	ahead  readAhead
 
 	// writing is held by each write with a weight of 1, and in full by close.
 	writing *semaphore.Weighted
+	failed  atomic.Pointer[writeFailure]
 
-	// syncing is held throughout a sync, so that none returns before the COMMIT of
-	// another, which covers its data.
-	syncing *semaphore.Weighted
-
-	mu          sync.Mutex
-	uncommitted uncommitted // the WRITEs that the next sync must cover
+	mu     sync.Mutex
+	direct uncommitted // the WRITEs with no copy that the next sync must cover
 }
 
 const accessModes = os.O_RDONLY | os.O_WRONLY | os.O_RDWR
-
-// Open opens a file for reading. ctx bounds only the opening.
-func (fsys *FS) Open(ctx context.Context, name string) (*File, error) {
-	return fsys.OpenFile(ctx, name, os.O_RDONLY, 0)
-}
-
-// Create makes or empties a file, and opens it for reading and writing.
-func (fsys *FS) Create(ctx context.Context, name string) (*File, error) {
-	return fsys.OpenFile(ctx, name, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o666)
-}
-
-// OpenFile opens a regular file or a directory, with the flags of [os.OpenFile].
-// A new file gets perm less [Config.Umask]. ctx bounds only the opening.
-//
-// NFS cannot append. With [os.O_APPEND] each write asks for the size and writes
-// there. The Files of one mount take turns at that, but other clients need a lock.
-func (fsys *FS) OpenFile(ctx context.Context, name string, flag int, perm fs.FileMode) (*File, error) {
-	f, _, err := fsys.open(ctx, name, flag, perm)
-	return f, pathError("open", name, err)
-}
-
-// open also returns the attributes that the file had, or nil if it is new.
-func (fsys *FS) open(ctx context.Context, name string, flag int, perm fs.FileMode) (*File, *fileInfo, error) {
-	const known = accessModes | os.O_APPEND | os.O_CREATE | os.O_EXCL | os.O_SYNC | os.O_TRUNC
-	if flag&^known != 0 || flag&accessModes == accessModes {
-		return nil, nil, fmt.Errorf("the flags %#x are not those of package os: %w", flag, statusInval)
-	}
-	p, err := fsys.findOrCreate(ctx, name, flag, perm)
-	if err == nil && p.info != nil {
-		err = fsys.prepare(ctx, p, flag)
-	}
-	if err != nil {
-		return nil, nil, err
-	}
-	f := &file{
-		fsys: fsys, name: name, handle: p.handle, flag: flag, isDir: p.info != nil && p.info.IsDir(),
-		settled: make(chan struct{}), turn: semaphore.NewWeighted(1), writing: semaphore.NewWeighted(math.MaxInt64), syncing: semaphore.NewWeighted(1),
-	}
-	fsys.mu.Lock()
-	defer fsys.mu.Unlock()
-	if fsys.closed {
-		return nil, nil, fs.ErrClosed
-	}
-	if flag&accessModes != os.O_RDONLY {
-		fsys.writers[f] = struct{}{}
-	}
-	return &File{f, context.Background()}, p.info, nil
-}
-
-// findOrCreate returns a place with no info if it has made the file. It never asks
-// the server to create a name that exists, since servers differ on what that does.
-func (fsys *FS) findOrCreate(ctx context.Context, name string, flag int, perm fs.FileMode) (place, error) {
-	const maxRaces = 8
-	create := flag&os.O_CREATE != 0
-	exclusive := create && flag&os.O_EXCL != 0
-	for races := 0; ; races++ {
-		p, err := fsys.resolve(ctx, name, !exclusive)
-		switch {
-		case err == nil && exclusive:
-			return p, statusExist
-		case !create || !p.missing:
-			return p, err
-		case p.slash:
-			return p, statusIsDir
-		}
-		p.handle, err = fsys.proto.create(ctx, p.dir, p.name, perm&^fsys.umask, exclusive)
-		if exclusive || !errors.Is(err, statusExist) || races == maxRaces {
-			return p, err
-		}
-	}
-}
-
-// prepare checks that a file that exists may be opened so, and empties it if asked.
-func (fsys *FS) prepare(ctx context.Context, p place, flag int) error {
-	const readableByAll = 0o444
-	var want uint32
-	if flag&accessModes != os.O_WRONLY && p.info.mode&readableByAll != readableByAll {
-		want |= accessRead
-	}
-	if flag&accessModes != os.O_RDONLY || flag&os.O_TRUNC != 0 {
-		want |= accessModify
-	}
-	switch {
-	case p.info.IsDir() && (want&accessModify != 0 || flag&os.O_CREATE != 0):
-		return statusIsDir
-	case !p.info.IsDir() && !p.info.mode.IsRegular():
-		return fmt.Errorf("is not a regular file: %w", statusInval)
-	}
-	// NFS checks each READ and WRITE. Asking now only brings the error forward, to
-	// where a caller expects it.
-	if want != 0 {
-		switch granted, err := fsys.proto.access(ctx, p.handle, want); {
-		case errors.Is(err, statusNotSupp):
-		case err != nil:
-			return err
-		case granted&want != want:
-			return statusAccess
-		}
-	}
-	if flag&os.O_TRUNC != 0 {
-		return fsys.proto.setattr(ctx, p.handle, change{size: new(int64)})
-	}
-	return nil
-}
 
 // WithContext returns a File whose methods ctx bounds. It is the same open file as
 // f: they share the offset, and closing either closes both. It is cheap enough
@@ -166,33 +67,93 @@ func (f *File) WithContext(ctx context.Context) *File { return &File{f.file, ctx
 // Name returns the name that the file was opened by.
 func (f *File) Name() string { return f.name }
 
+// do runs one of the file's methods.
+func (f *File) do(method string, run func(context.Context) error) error {
+	return f.fsys.do(f.ctx, method, f.name, run)
+}
+
 // Stat asks the server for the file's attributes.
 func (f *File) Stat() (fs.FileInfo, error) {
-	info, err := f.stat()
-	if err != nil {
-		return nil, pathError("stat", f.name, err)
+	var info *fileInfo
+	if err := f.do("Stat", func(ctx context.Context) (err error) {
+		info, err = f.stat(ctx)
+		return err
+	}); err != nil {
+		return nil, err
 	}
 	info.name = path.Base(f.name)
 	return info, nil
 }
 
-func (f *File) stat() (*fileInfo, error) {
+func (f *file) stat(ctx context.Context) (*fileInfo, error) {
 	if f.closed.Load() {
 		return nil, fs.ErrClosed
 	}
-	return f.fsys.proto.getattr(f.ctx, f.handle)
+	return f.fsys.freshen(ctx, f.handle, nil, 0)
 }
 
 // Truncate sets the file's size, and leaves its offset alone.
 func (f *File) Truncate(size int64) error {
+	return f.change("Truncate", func(ctx context.Context) error { return f.truncate(ctx, size) })
+}
+
+func (f *file) truncate(ctx context.Context, size int64) error {
 	if size < 0 {
-		return pathError("truncate", f.name, errNegative)
+		return errNegative
 	}
-	if err := f.beginWrite(); err != nil {
-		return pathError("truncate", f.name, err)
+	return f.fsys.setattr(ctx, f.fileRef, change{size: &size})
+}
+
+// change runs a method that changes the file's data other than by writing.
+func (f *File) change(method string, run func(context.Context) error) error {
+	return f.do(method, func(ctx context.Context) error {
+		if err := f.beginWrite(ctx); err != nil {
+			return err
+		}
+		defer f.writing.Release(1)
+		if err := f.expose(ctx, 0, math.MaxInt64); err != nil {
+			return err
+		}
+		defer f.bucket.touch(&f.fsys.inodes)
+		return run(ctx)
+	})
+}
+
+// Chmod is [Root.Chmod] for the open file.
+func (f *File) Chmod(mode fs.FileMode) error { return f.setattr("Chmod", change{mode: &mode}) }
+
+// Chown is [Root.Chown] for the open file.
+func (f *File) Chown(uid, gid int) error {
+	c, err := ownerChange(uid, gid)
+	if err != nil {
+		return pathError("chown", f.name, err)
 	}
-	defer f.writing.Release(1)
-	return pathError("truncate", f.name, f.fsys.proto.setattr(f.ctx, f.handle, change{size: &size}))
+	return f.setattr("Chown", c)
+}
+
+// Chtimes is [Root.Chtimes] for the open file.
+func (f *File) Chtimes(atime, mtime time.Time) error {
+	return f.setattr("Chtimes", change{atime: atime, mtime: mtime})
+}
+
+func (f *File) setattr(method string, c change) error {
+	return f.do(method, func(ctx context.Context) error {
+		if f.closed.Load() {
+			return fs.ErrClosed
+		}
+		return f.fsys.setattr(ctx, fileRef{handle: f.handle}, c)
+	})
+}
+
+// setattr first makes the mount's writes to the file stable. One that came later would
+// undo a new size or time, clear a setuid bit, or be refused under the new owner.
+func (fsys *FS) setattr(ctx context.Context, f fileRef, c change) error {
+	b := fsys.inodes.bucket(f.handle)
+	if err := fsys.inodes.find(b, f.handle).expose(ctx, 0, math.MaxInt64); err != nil {
+		return err
+	}
+	defer b.touch(&fsys.inodes)
+	return fsys.proto.setattr(ctx, f, c)
 }
 
 // Seek sets the offset of the next Read or Write.
@@ -201,21 +162,21 @@ func (f *File) Seek(offset int64, whence int) (int64, error) {
 		return 0, pathError("seek", f.name, err)
 	}
 	defer f.turn.Release(1)
-	if err := f.seek(offset, whence); err != nil {
+	if err := f.seek(f.ctx, offset, whence); err != nil {
 		return 0, pathError("seek", f.name, err)
 	}
 	return f.offset, nil
 }
 
 // seek is Seek for a caller whose turn it is.
-func (f *File) seek(offset int64, whence int) error {
+func (f *file) seek(ctx context.Context, offset int64, whence int) error {
 	switch {
 	case f.closed.Load():
 		return fs.ErrClosed
 	case whence == io.SeekCurrent:
 		offset += f.offset
 	case whence == io.SeekEnd:
-		info, err := f.stat()
+		info, err := f.stat(ctx)
 		if err != nil {
 			return err
 		}
@@ -230,41 +191,56 @@ func (f *File) seek(offset int64, whence int) error {
 	return nil
 }
 
-// Close waits for the writes in progress, and then does as [File.Sync] does. The
-// file is closed even if that fails. A ReadFrom that has more to write fails.
+// Close waits for the writes in progress, does as [File.Sync] does, and frees the
+// file's locks. The file is closed even if that fails. If its context ends first, the
+// work goes on in the background. A ReadFrom that has more to write fails.
 func (f *File) Close() error {
-	first, err := f.close(f.ctx)
-	if !first {
-		err = fs.ErrClosed
+	if f.inode == nil && !f.state.hasLocked() { // It makes no call, and so needs no span.
+		return pathError("close", f.name, f.close(f.ctx))
 	}
-	return pathError("close", f.name, err)
+	return f.do("Close", f.close)
 }
 
-// close reports whether it was this call that closed the file. A later call still
-// waits for the first, so that Unmount does not cut that short.
-func (f *file) close(ctx context.Context) (first bool, err error) {
+func (f *file) close(ctx context.Context) error {
 	if f.closed.Swap(true) {
-		select {
-		case <-f.settled:
-		case <-ctx.Done():
+		return fs.ErrClosed
+	}
+	return f.finish(ctx)
+}
+
+// finish is the work of closing the file.
+func (f *file) finish(ctx context.Context) error {
+	f.stopReading()
+	err := acquire(ctx, f.writing, math.MaxInt64)
+	if err == nil {
+		err = f.sync(ctx)
+		f.writing.Release(math.MaxInt64)
+	}
+	if f.state != nil && (err == nil || ctx.Err() == nil) {
+		if err != nil && f.inode != nil {
+			f.inode.abandon(err) // It must not be written again once another may hold the lock.
 		}
-		return false, nil
+		err = cmp.Or(err, f.fsys.v4.unlockAll(ctx, f.state))
 	}
-	defer close(f.settled)
-	if f.flag&accessModes == os.O_RDONLY {
-		return true, nil
+	if err != nil && ctx.Err() != nil && f.background.Err() == nil && f.fsys.caller.background.spawn(func() {
+		_ = f.finish(f.background) // The caller has been told that the data may not be stable.
+	}) {
+		return err
 	}
-	defer func() {
+
+	if f.inode != nil {
+		if err != nil {
+			f.inode.abandon(err)
+		}
+		f.fsys.inodes.release(f.inode)
 		f.fsys.mu.Lock()
-		defer f.fsys.mu.Unlock()
 		delete(f.fsys.writers, f)
-	}()
-	// Trying first lets a file with nothing to commit close under a context that has ended.
-	if !f.writing.TryAcquire(math.MaxInt64) {
-		if err := f.writing.Acquire(ctx, math.MaxInt64); err != nil {
-			return true, err
-		}
+		f.fsys.mu.Unlock()
 	}
-	defer f.writing.Release(math.MaxInt64)
-	return true, f.sync(ctx)
+	if f.state != nil {
+		f.cleanup.Stop()
+		f.fsys.v4.release(f.state)
+	}
+	close(f.settled)
+	return err
 }

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"math"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -65,16 +66,16 @@ func TestTransfersArePipelined(t *testing.T) {
 	}
 }
 
-func TestLossIsReportedForGood(t *testing.T) {
+func TestDirectLossIsReportedForGood(t *testing.T) {
 	eachVersion(t, func(t *testing.T, version string) {
 		for _, writeAfter := range []bool{false, true} {
 			r := start(t, version, faults{})
 			fsys := r.mount(t, nfs.Config{})
-			f, left := create(t, fsys), create(t, fsys)
+			f, left := open(t, fsys, os.O_WRONLY|os.O_CREATE|nfs.Direct), open(t, fsys, os.O_WRONLY|nfs.Direct)
 			must(t, errOf(f.Write([]byte("lost"))))
 			must(t, errOf(left.Write([]byte("lost"))))
-			if r.Restart(); writeAfter {
-				must(t, errOf(f.Write([]byte("kept"))))
+			if r.Restart(); writeAfter { // The first write that can know of the loss fails.
+				wantError(t, errOf(f.Write([]byte("kept"))), nfs.ErrDataLost)
 			}
 			for _, err := range []error{f.Sync(), f.Sync(), f.Close(), fsys.Close()} {
 				wantError(t, err, nfs.ErrDataLost)
@@ -87,9 +88,9 @@ func TestRestartAfterSyncLosesNothing(t *testing.T) {
 	eachVersion(t, func(t *testing.T, version string) {
 		r := start(t, version, faults{})
 		f := create(t, r.mount(t, nfs.Config{}))
-		must(t, errors.Join(errOf(f.Write([]byte("one "))), f.Sync(), f.Sync()))
+		must(t, errors.Join(errOf(f.WriteAt([]byte("one "), 0)), f.Sync(), f.Sync()))
 		r.Restart()
-		must(t, errors.Join(errOf(f.Write([]byte("two"))), f.Close()))
+		must(t, errors.Join(errOf(f.WriteAt([]byte("two"), 4)), f.Close()))
 		if r.wantStable(t, "f", []byte("one two")); r.Calls("COMMIT") != 2 {
 			t.Errorf("%d COMMITs", r.Calls("COMMIT"))
 		}
@@ -99,26 +100,43 @@ func TestRestartAfterSyncLosesNothing(t *testing.T) {
 func TestFailedCommitIsOwedStill(t *testing.T) {
 	r := start(t, "3", faults{Before: at("COMMIT", 1, func() nfstest.Status { return nfstest.NoSpace })})
 	f := create(t, r.mount(t, nfs.Config{}))
-	must(t, errOf(f.Write([]byte("data"))))
+	must(t, errOf(f.WriteAt([]byte("data"), 0)))
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
 	wantError(t, f.WithContext(ended).Sync(), context.Canceled)
 	wantError(t, f.Sync(), syscall.ENOSPC)
 	must(t, f.Close())
-	r.wantStable(t, "f", []byte("data"))
+	if r.wantStable(t, "f", []byte("data")); r.Calls("WRITE") != 2 {
+		t.Error("the data was not written again, though the server may have dropped it")
+	}
 }
 
-func TestWhatIsAtHandIsWrittenAgain(t *testing.T) {
+func TestWritesOutliveARestart(t *testing.T) {
 	data := nfstest.Noise(9*block + 10)
 	writers := map[string]func(*testing.T, *nfs.FS) error{
 		"WriteFile": func(t *testing.T, fsys *nfs.FS) error { return fsys.WriteFile(t.Context(), "f", data, 0o644) },
 		"ReadFrom": func(t *testing.T, fsys *nfs.FS) error {
-			fsys.SetCommitWindow(4 * block)
 			f, src := create(t, fsys), bytes.NewReader(data)
 			must(t, errors.Join(errOf(io.CopyN(io.Discard, src, 5)), errOf(f.Write(data[:5])), f.Sync()))
 			n, err := f.ReadFrom(src)
 			if end, _ := f.Seek(0, io.SeekCurrent); n != int64(len(data)-5) || end != int64(len(data)) {
 				t.Errorf("it counts %d bytes, and ends at %d", n, end)
+			}
+			return errors.Join(err, f.Close())
+		},
+		"Write": func(t *testing.T, fsys *nfs.FS) (err error) {
+			f := create(t, fsys)
+			for piece := range slices.Chunk(data, 1000) {
+				err = errors.Join(err, errOf(f.Write(piece)))
+			}
+			return errors.Join(err, f.Close())
+		},
+		"WriteAt, each piece over the last": func(t *testing.T, fsys *nfs.FS) (err error) {
+			f := create(t, fsys)
+			for at := 0; at < len(data); at += block {
+				piece := append(slices.Clone(data[at:min(at+block-100, len(data))]), make([]byte, 100)...)
+				err = errors.Join(err, errOf(f.WriteAt(piece[:min(block, len(data)-at)], int64(at))))
+				err = errors.Join(err, errOf(f.WriteAt(data[at:min(at+block, len(data))], int64(at))))
 			}
 			return errors.Join(err, f.Close())
 		},
@@ -133,12 +151,9 @@ func TestWhatIsAtHandIsWrittenAgain(t *testing.T) {
 				op  string
 				nth int
 			}{{"WRITE", 3}, {"WRITE", 7}, {"COMMIT", 1}, {"COMMIT", 2}, {"COMMIT", 4}} {
-				if name == "ReadFrom" && when.op == "COMMIT" && when.nth == 1 {
-					continue // That one is the Sync's.
-				}
 				t.Run(fmt.Sprint(name, when), func(t *testing.T) {
 					r := restartAt(t, version, when.op, when.nth)
-					must(t, write(t, r.mount(t, nfs.Config{})))
+					must(t, write(t, r.mount(t, nfs.Config{Memory: 16 * block})))
 					r.wantStable(t, "f", data)
 				})
 			}
@@ -185,12 +200,14 @@ func TestCountsStopAtTheFirstGap(t *testing.T) {
 			}
 		}
 		for what, write := range map[string]func(*nfs.File) (int64, error){
-			"Write":    func(f *nfs.File) (int64, error) { n, err := f.Write(data); return int64(n), err },
+			"WriteAt":  func(f *nfs.File) (int64, error) { n, err := f.WriteAt(data, 0); return int64(n), err },
 			"ReadFrom": func(f *nfs.File) (int64, error) { return f.ReadFrom(bytes.NewReader(data)) },
 		} {
 			f := create(t, fsys)
 			n, err := write(f)
-			must(t, f.Close())
+			if closeErr := f.Close(); (closeErr != nil) != (what == "ReadFrom") { // That had accepted more.
+				t.Errorf("Close after %s: %v", what, closeErr)
+			}
 			stored, _ := r.File("f")
 			check(what, n, err, stored)
 		}
@@ -249,7 +266,7 @@ func TestStuckWrite(t *testing.T) {
 		stuck, release := make(chan struct{}), make(chan struct{})
 		r := start(t, version, faults{Before: at("WRITE", 1, func() nfstest.Status { close(stuck); <-release; return 0 })})
 		defer close(release)
-		f := create(t, r.mount(t, nfs.Config{}))
+		f := open(t, r.mount(t, nfs.Config{}), os.O_RDWR|os.O_CREATE|nfs.Direct)
 		ctx, cancel := context.WithCancel(t.Context())
 		wrote := make(chan error, 1)
 		go func() { wrote <- errOf(f.WithContext(ctx).Write(nfstest.Noise(block))) }()

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
-	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -15,45 +13,56 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
-	"github.com/xprtrdma/xprtrdma/verbs/provider"
-	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
 
-// farewellTimeout keeps the calls that end a mount, which are only a courtesy to
-// the server, from holding up the end.
-const farewellTimeout = 2 * time.Second
+const (
+	// farewellTimeout keeps the calls that end a mount, which are only a courtesy to
+	// the server, from holding up the end.
+	farewellTimeout = 2 * time.Second
 
-// An FS is a mounted directory. It is safe for concurrent use. It outlives its
-// connections, and restarts of the server.
+	// trialTimeout bounds the attempt at version 4 on a server that has given version 3.
+	trialTimeout = 10 * time.Second
+)
+
+// An FS is a mount. Its methods on files are those of its [Root]. It is safe for
+// concurrent use. It outlives its connections, and restarts of the server.
 type FS struct {
-	caller  *caller
-	proto   protocol
-	appends sync.Map
-	version string
-	dir     string   // on the server
-	inner   []string // see InnerExports
-	umask   fs.FileMode
+	*Root
+	binding
+	caller *caller
+	end    context.CancelFunc // makes every call fail
+	spans  *observe.Files
 
-	// top is the handle of dir, and remounting is held while a stale one is replaced.
-	top        atomic.Pointer[handle]
+	// remounting is held while a stale handle of the mounted directory is replaced.
 	remounting *semaphore.Weighted
 
 	reads, writes plan
-	window        int64 // commitWindow, which tests lower
-	buffers       buffers
-
-	conn io.Closer          // nil if it is the caller's
-	end  context.CancelFunc // makes every call fail
+	ahead, behind budget // each half of Config.Memory
+	pinned        pinnedBuffers
+	inodes        inodes
+	rewritten     atomic.Int64
 
 	mu      sync.Mutex
 	closed  bool
 	writers map[*file]struct{} // the open files that Unmount must close
 }
 
+// A binding is the mounted directory as one version of NFS has it.
+type binding struct {
+	proto   protocol
+	v4      *v4 // proto, unless that is version 3
+	version string
+	inner   []string // see InnerExports
+
+	// start is where the search for the directory began, and found where it ended.
+	start, found handle
+}
+
 // Mount connects to a server and finds a directory there, which may lie anywhere
-// inside an export. cfg may be nil, and ctx bounds only this call. The URL is
+// inside an export. cfg may be nil, and ctx bounds only this call. The URL is either of
 //
 //	nfs://HOST[:PORT]/DIRECTORY[?OPTION=VALUE&...]
 //	HOST[:PORT]:/DIRECTORY
@@ -66,121 +75,88 @@ func Mount(ctx context.Context, url string, cfg *Config) (*FS, error) {
 	if err != nil {
 		return nil, pathError("mount", url, err)
 	}
-	life, end := context.WithCancel(context.Background())
-	fsys := &FS{dir: s.dir, umask: *s.Umask, remounting: semaphore.NewWeighted(1), window: commitWindow, end: end, writers: map[*file]struct{}{}}
-	fsys.caller = &caller{conn: s.Conn, timeout: s.Timeout, doubtTime: s.DoubtTime, life: life}
-	if err := fsys.mount(ctx, s, fsys.caller); err != nil {
+	fsys := &FS{
+		caller: &caller{settings: s}, spans: observe.NewFiles(observe.Settings(s.Transport.Telemetry), s.TraceNames),
+		remounting: semaphore.NewWeighted(1), writers: map[*file]struct{}{},
+	}
+	fsys.caller.life, fsys.end = context.WithCancel(context.Background())
+	fsys.inodes.open = map[handle]*inode{}
+	if err := fsys.do(ctx, "Mount", url, fsys.mount); err != nil {
 		fsys.disconnect(context.WithoutCancel(ctx))
-		return nil, pathError("mount", url, err)
+		return nil, err
 	}
 	return fsys, nil
 }
 
-func (fsys *FS) mount(ctx context.Context, s *settings, c *caller) (err error) {
-	if c.cred, err = encodeCred(s.Cred); err != nil {
-		return err
-	}
-	if c.conn == nil {
-		if err := fsys.connect(ctx, s, c); err != nil {
-			return err
-		}
-	}
-	root, err := fsys.negotiate(ctx, s, c)
+func (fsys *FS) mount(ctx context.Context) error {
+	c := fsys.caller
+	cred, err := encodeCred(c.Cred)
 	if err != nil {
 		return err
 	}
-	read, write, err := fsys.proto.sizes(ctx, root, *fsys.top.Load())
-	fsys.reads, fsys.writes = s.plan(s.readSize, read), s.plan(s.writeSize, write)
-	fsys.buffers.init(s.Provider, fsys.reads, fsys.writes)
+	if c.anonymous {
+		cred = rpcmsg.Auth{}
+	}
+	if err := c.connect(ctx); err != nil {
+		return err
+	}
+	if err := fsys.negotiate(ctx, cred); err != nil {
+		return err
+	}
+	fsys.Root = fsys.newRoot(fsys.found)
+	read, write, err := fsys.proto.sizes(ctx, fsys.start, fsys.found)
+	fsys.reads, fsys.writes = c.plan(c.readSize, read), c.plan(c.writeSize, write)
+
+	for _, b := range []*budget{&fsys.ahead, &fsys.behind} {
+		b.limit, b.pinned = c.Memory/2, &fsys.pinned
+	}
+	if memory := c.allocator(); memory != nil {
+		fsys.pinned.memory, fsys.pinned.unmade = memory, fsys.reads.depth+fsys.writes.depth
+		fsys.pinned.size = leastBuffer << bufferClass(fsys.reads.block)
+	}
 	return err
 }
 
-// connect dials the server. It narrows the host in s to the address that answered,
-// so that MOUNT goes to the same machine when a name has several.
-func (fsys *FS) connect(ctx context.Context, s *settings, c *caller) (err error) {
-	ctx, cancel := s.withTimeout(ctx)
+// negotiate chooses the version and finds the directory.
+func (fsys *FS) negotiate(ctx context.Context, cred rpcmsg.Auth) error {
+	switch fsys.caller.Version {
+	case "3":
+		return fsys.use3(ctx, cred)
+	case "4.1", "4.2":
+		return fsys.use4(ctx, cred)
+	}
+	if err3 := fsys.use3(ctx, cred); err3 != nil {
+		if ctx.Err() != nil {
+			return err3
+		}
+		fsys.leave(ctx)
+		if err := fsys.use4(ctx, cred); err != nil {
+			return fmt.Errorf("version 3: %w; version 4.1: %w", err3, err)
+		}
+		return nil
+	}
+
+	trial, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
-	addr := net.JoinHostPort(s.host, s.port)
-	if s.TCP {
-		var answered atomic.Pointer[net.TCPAddr]
-		dialer := &reserved.Dialer{Source: s.Source, First: reserved.Prefer}
-		client, err := xprt.DialTCP(ctx, func(ctx context.Context, addr string) (net.Conn, error) {
-			conn, err := dialer.Dial(ctx, addr)
-			if err == nil {
-				answered.CompareAndSwap(nil, conn.RemoteAddr().(*net.TCPAddr))
-			}
-			return conn, err
-		}, addr, &s.Transport)
-		if err == nil {
-			c.conn, fsys.conn, s.host = client, client, answered.Load().AddrPort().Addr().Unmap().String()
-		}
-		return err
+	by3 := fsys.binding
+	fsys.binding = binding{}
+	// Version 3 can also use several servers that share no session.
+	if fsys.use4(trial, cred) == nil && sameDirectory(trial, by3, fsys.binding) && len(fsys.v4.session.Load().routes) == len(fsys.caller.routes) {
+		by3.leave(ctx)
+		return nil
 	}
-	if s.Provider == nil {
-		if s.Provider, err = provider.New("auto", &provider.Config{Source: s.Source}); err != nil {
-			return err
-		}
-	}
-	client, err := xprt.Dial(ctx, s.Provider, addr, &s.Transport)
-	if err != nil {
-		return err
-	}
-	c.conn, fsys.conn = client, client
-	if conns := client.Conns(); len(conns) > 0 {
-		s.host = conns[0].Verbs.RemoteAddr.Addr().String()
-	}
+	fsys.leave(ctx)
+	fsys.binding = by3
 	return nil
 }
 
-// dialTCP connects from a reserved port if it can, since many servers take calls from no other.
-func (s *settings) dialTCP(ctx context.Context, addr string) (net.Conn, error) {
-	return reserved.Prefer(ctx, s.Source, addr)
-}
-
-// negotiate chooses the version and finds the directory. It returns the handle from
-// which it started, which in version 3 is the one that MOUNT gave.
-func (fsys *FS) negotiate(ctx context.Context, s *settings, c *caller) (root handle, err error) {
-	switch s.Version {
-	case "3":
-		return fsys.use3(ctx, s, c)
-	case "4.1":
-		return fsys.use4(ctx, s, c)
-	}
-	root3, err3 := fsys.use3(ctx, s, c)
-	if err3 != nil {
-		fsys.leave(ctx)
-		if ctx.Err() != nil {
-			return "", err3
-		}
-		root, err := fsys.use4(ctx, s, c)
-		if err != nil {
-			return "", fmt.Errorf("version 3: %w; version 4.1: %w", err3, err)
-		}
-		return root, nil
-	}
-
-	// Version 3 will do, so a server that ignores version 4 must not cost the whole Timeout.
-	trial, cancel := context.WithTimeout(ctx, rpcbindTimeout)
-	defer cancel()
-	proto3, top3, inner := fsys.proto, fsys.top.Load(), fsys.inner
-	fsys.proto = nil
-	if root, err = fsys.use4(trial, s, c); err == nil && sameDirectory(trial, proto3, *top3, fsys.proto, *fsys.top.Load()) {
-		farewell(ctx, proto3)
-		return root, nil
-	}
-	fsys.leave(ctx)
-	fsys.proto, fsys.version, fsys.inner = proto3, "3", inner
-	fsys.top.Store(top3)
-	return root3, nil
-}
-
-// sameDirectory reports whether a handle of each version names one directory. Most
-// servers give each version its own handles and its own IDs of file systems, and the
-// roots of two file systems may share a file ID, so the time of the last change decides.
-func sameDirectory(ctx context.Context, v3 protocol, h3 handle, v4 protocol, h4 handle) bool {
-	before, err1 := v3.getattr(ctx, h3)
-	info, err2 := v4.getattr(ctx, h4)
-	after, err3 := v3.getattr(ctx, h3)
+// sameDirectory reports whether two versions have found one directory. Many servers
+// give each version its own handles and its own IDs of file systems, and the roots of
+// two file systems may share a file ID, so the time of the last change decides.
+func sameDirectory(ctx context.Context, a, b binding) bool {
+	before, err1 := a.proto.getattr(ctx, a.found)
+	info, err2 := b.proto.getattr(ctx, b.found)
+	after, err3 := a.proto.getattr(ctx, a.found)
 	if errors.Join(err1, err2, err3) != nil || info.attr.FileID != before.attr.FileID {
 		return false
 	}
@@ -188,66 +164,80 @@ func sameDirectory(ctx context.Context, v3 protocol, h3 handle, v4 protocol, h4 
 	return !changed.Before(before.attr.ChangeTime) && !changed.After(after.attr.ChangeTime)
 }
 
-// leave undoes a mount by one version.
-func (fsys *FS) leave(ctx context.Context) {
-	if fsys.proto != nil {
-		farewell(context.WithoutCancel(ctx), fsys.proto)
+// leave undoes as much of the binding as was made.
+func (b *binding) leave(ctx context.Context) {
+	if b.proto != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewellTimeout)
+		defer cancel()
+		b.proto.close(ctx)
 	}
-	fsys.proto = nil
+	*b = binding{}
 }
 
-func farewell(ctx context.Context, p protocol) {
-	ctx, cancel := context.WithTimeout(ctx, farewellTimeout)
-	defer cancel()
-	p.close(ctx)
-}
-
-func (fsys *FS) use3(ctx context.Context, s *settings, c *caller) (root handle, err error) {
-	proto := &v3{caller: c, cred: c.cred, mounter: &mounter{settings: s}}
+func (fsys *FS) use3(ctx context.Context, cred rpcmsg.Auth) error {
+	c := fsys.caller
+	proto := &v3{caller: c, cred: cred, mounter: &mounter{settings: c.settings}}
 	// A refused credential is no answer yet: MOUNT says which flavors will do.
 	if err := proto.null(ctx); err != nil && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, statusNotSupp) {
-		return "", err
+		return err
 	}
-	m, err := proto.mounter.mount(ctx, s.dir)
+	m, err := proto.mounter.mount(ctx, c.dir)
 	if err != nil {
-		return "", err
+		return err
 	}
-	if m.anonymous {
-		proto.cred = rpcmsg.Auth{}
+	fsys.binding = binding{proto: proto, version: "3", inner: m.inner, start: m.root}
+	if proto.cred, err = c.chooseCred(cred, m.flavors); err != nil {
+		return err
 	}
-	fsys.proto, fsys.version, fsys.inner = proto, "3", m.inner
-	return m.root, fsys.descend(ctx, m.root, m.below)
+	p, err := fsys.descend(ctx, m.root, m.below)
+	fsys.found = p.handle
+	return err
 }
 
-func (fsys *FS) use4(ctx context.Context, s *settings, c *caller) (root handle, err error) {
-	proto, err := newV4(ctx, c, s.Cred.Machine)
+func (fsys *FS) use4(ctx context.Context, cred rpcmsg.Auth) error {
+	c, version, minor := fsys.caller, "4.1", uint32(1)
+	if c.Version == "4.2" {
+		version, minor = c.Version, 2
+	}
+	proto, err := newV4(ctx, c, minor, cred)
 	if err != nil {
-		return "", err
+		return err
 	}
-	fsys.proto, fsys.version, fsys.inner = proto, "4.1", nil
-	root, below, err := proto.root(ctx, s.dir)
-	if err == nil {
-		err = fsys.descend(ctx, root, below)
+	fsys.binding = binding{proto: proto, v4: proto, version: version}
+	for {
+		var p place
+		if fsys.start, _, err = proto.root(ctx, c.dir); err == nil {
+			p, err = fsys.descend(ctx, fsys.start, c.dir)
+		}
+		fsys.found = p.handle
+		if errors.Is(err, statusNoEnt) {
+			return fmt.Errorf("%w; in version 4.1 a path starts at the root of the server's exports", err)
+		}
+		if statusOf(err) != nfsproto.ErrWrongSec {
+			return err
+		}
+		flavors, askErr := proto.flavors(ctx, p.dir, p.name)
+		if askErr != nil {
+			return err
+		}
+		other, chooseErr := c.chooseCred(cred, flavors)
+		if chooseErr != nil {
+			return fmt.Errorf("%w: %w", chooseErr, refusal{nfsproto.ErrWrongSec, nfsproto.NFS4})
+		}
+		if other.Flavor == proto.cred.Load().Flavor || other.Flavor != rpcmsg.AuthNone {
+			return err
+		}
+		proto.cred.Store(&other)
 	}
-	if errors.Is(err, statusNoEnt) {
-		err = fmt.Errorf("%w; in version 4.1 a path starts at the root of the server's exports", err)
-	}
-	return root, err
 }
 
 // descend finds the mounted directory from a directory at or above it.
-func (fsys *FS) descend(ctx context.Context, root handle, below string) error {
-	p, err := fsys.walk(ctx, root, below+"/.", true)
-	switch {
-	case err != nil && below == "":
-		return err
-	case err != nil:
-		return fmt.Errorf("directory %s: %w", quote(below), err)
-	case !p.info.IsDir():
-		return statusNotDir // Linux's MOUNT service also mounts files.
+func (fsys *FS) descend(ctx context.Context, start handle, below string) (place, error) {
+	p, err := fsys.walk(ctx, start, below+"/.", follow|mounting)
+	if err != nil && below != "" { // Linux's MOUNT service also mounts files.
+		err = fmt.Errorf("directory %s: %w", quote(below), err)
 	}
-	fsys.top.Store(&p.handle)
-	return nil
+	return p, err
 }
 
 // remount finds the mounted directory afresh, unless another caller has replaced
@@ -260,11 +250,19 @@ func (fsys *FS) remount(ctx context.Context, stale *handle) error {
 	if fsys.top.Load() != stale {
 		return nil
 	}
-	root, below, err := fsys.proto.root(ctx, fsys.dir)
+	// Mostly it is another handle that has gone stale, and then the mount must stay where it is.
+	if _, err := fsys.proto.getattr(ctx, *stale); !isVerdict(err) {
+		return err
+	}
+	start, below, err := fsys.proto.root(ctx, fsys.caller.dir)
 	if err != nil {
 		return err
 	}
-	return fsys.descend(ctx, root, below)
+	p, err := fsys.descend(ctx, start, below)
+	if err == nil {
+		fsys.top.Store(&p.handle)
+	}
+	return err
 }
 
 // InnerExports returns the names of the directories below the mounted one that are
@@ -273,39 +271,45 @@ func (fsys *FS) remount(ctx context.Context, stale *handle) error {
 // tree must mount each. Version 4.1 crosses, and then the result is nil.
 func (fsys *FS) InnerExports() []string { return slices.Clone(fsys.inner) }
 
-// Version returns the version of NFS that is in use: "3" or "4.1".
+// Version returns the version of NFS that is in use: "3" or "4.1", or "4.2" if that
+// was asked for.
 func (fsys *FS) Version() string { return fsys.version }
+
+// Rewritten returns how many bytes the mount has written again because the server may
+// have lost them.
+func (fsys *FS) Rewritten() int64 { return fsys.rewritten.Load() }
 
 // Close is [FS.Unmount] with no bound but [Config.Timeout].
 func (fsys *FS) Close() error { return fsys.Unmount(context.Background()) }
 
 // Unmount closes the files that are still open for writing, waits for the changes that
 // are in doubt, tells the server that the mount has ended, and closes the connections.
-// An error says that data may not be stable, or that a change may yet be made; the FS
-// is closed all the same. Other operations that are in progress,
-// and later ones, fail with [fs.ErrClosed]. Calls in flight on a [Config.Conn] go on
-// until its owner closes it.
+// An error says that data may not be stable, or that a change may yet be made; the FS is
+// closed all the same. Other operations that are in progress, and later ones, fail with
+// [fs.ErrClosed].
 func (fsys *FS) Unmount(ctx context.Context) error {
 	fsys.mu.Lock()
 	closed, writers := fsys.closed, slices.Collect(maps.Keys(fsys.writers))
 	fsys.closed = true
 	fsys.mu.Unlock()
 	if closed {
-		return pathError("unmount", fsys.dir, fs.ErrClosed)
+		return pathError("unmount", fsys.caller.dir, fs.ErrClosed)
 	}
 	// Side by side, so that a dead server costs one Timeout and not one for each file.
 	errs := make([]error, len(writers))
 	var closing sync.WaitGroup
 	for i, f := range writers {
 		closing.Go(func() {
-			if first, err := f.close(ctx); first {
-				errs[i] = pathError("close", f.name, err)
+			if f.closed.Swap(true) { // Its own Close reports how that ends.
+				errs[i] = pathError("close", f.name, fsys.caller.wait(ctx, f.settled, time.Time{}))
+			} else {
+				errs[i] = pathError("close", f.name, f.finish(ctx))
 			}
 		})
 	}
 	closing.Wait()
 	// The next mount could not know of a change that is still in doubt.
-	errs = append(errs, pathError("unmount", fsys.dir, fsys.caller.await(ctx, nil)))
+	errs = append(errs, pathError("unmount", fsys.caller.dir, fsys.caller.await(ctx, nil)))
 	fsys.disconnect(ctx)
 	return errors.Join(errs...)
 }
@@ -313,11 +317,15 @@ func (fsys *FS) Unmount(ctx context.Context) error {
 // disconnect undoes as much of mount as was done.
 func (fsys *FS) disconnect(ctx context.Context) {
 	if fsys.proto != nil {
-		farewell(ctx, fsys.proto)
+		ctx, cancel := context.WithTimeout(ctx, farewellTimeout)
+		defer cancel()
+		fsys.proto.close(ctx)
 	}
 	fsys.end()
-	if fsys.conn != nil {
-		fsys.conn.Close()
+	for _, rt := range fsys.caller.routes {
+		rt.close()
 	}
-	fsys.buffers.close()
+	fsys.caller.background.stop()
+	fsys.pinned.close()
+	fsys.spans.Close()
 }

@@ -2,6 +2,7 @@ package nfs_test
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"io/fs"
 	"net"
@@ -14,6 +15,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
@@ -42,6 +44,9 @@ func TestBadSettings(t *testing.T) {
 		{url: url + "?proto=udp", want: "rdma or tcp"},
 		{url: url + "?mountport=65536", want: "up to 65535"},
 		{url: url + "?soft", want: `option "soft"`},
+		{url: url + "?sec=krb5i", want: "Config.Kerberos"},
+		{url: url + "?localports=127.0.0.2", want: "source address"},
+		{url, "Memory", nfs.Config{Memory: -1}},
 		{url, "Depth", nfs.Config{Depth: -1}},
 		{url, "BlockSize", nfs.Config{BlockSize: -1}},
 		{url, "16", nfs.Config{Cred: &oncrpc.AuthSys{GIDs: make([]uint32, 17)}}},
@@ -112,12 +117,16 @@ func TestCredentials(t *testing.T) {
 		{[]uint32{kerberos, rpcmsg.AuthSys}, nfstest.Cred{Flavor: rpcmsg.AuthSys, UID: 7, GID: 8}},
 		{[]uint32{rpcmsg.AuthNone}, nfstest.Cred{}},
 	} {
-		r := start(t, "3", faults{Flavors: tc.flavors})
-		if r.mount(t, cfg); r.Cred() != tc.want {
-			t.Errorf("with the flavors %v, the calls are from %+v", tc.flavors, r.Cred())
-		}
+		eachVersion(t, func(t *testing.T, version string) {
+			r := start(t, version, faults{Flavors: tc.flavors})
+			if r.mount(t, cfg); r.Cred() != tc.want {
+				t.Errorf("with the flavors %v, the calls are from %+v", tc.flavors, r.Cred())
+			}
+		})
 	}
-	wantText(t, errOf(start(t, "3", faults{Flavors: []uint32{kerberos}}).tryMount(t, "/export", cfg)), "Kerberos")
+	eachVersion(t, func(t *testing.T, version string) {
+		wantText(t, errOf(start(t, version, faults{Flavors: []uint32{kerberos}}).tryMount(t, "/export", cfg)), "takes sec=krb5, and not sys")
+	})
 }
 
 func TestMountOfASilentServerIsCancelled(t *testing.T) {
@@ -179,7 +188,7 @@ func TestServerThatForgetsItsHandles(t *testing.T) {
 		f, err := fsys.Open(t.Context(), "f")
 		must(t, err)
 		r.Restart()
-		wantText(t, errOf(f.Read(make([]byte, 1))), "ERR_STALE")
+		wantText(t, errOf(f.ReadAt(make([]byte, 1), 0)), "ERR_STALE")
 		if got, err := fsys.ReadFile(t.Context(), "f"); err != nil || string(got) != "data" {
 			t.Errorf("%q, %v", got, err)
 		}
@@ -203,7 +212,7 @@ func TestUnmountWaitsForACloseInProgress(t *testing.T) {
 	r := start(t, "3", faults{Before: at("COMMIT", 1, func() nfstest.Status { close(committing); <-release; return 0 })})
 	fsys := r.mount(t, nfs.Config{})
 	f := create(t, fsys)
-	must(t, errOf(f.Write([]byte("data"))))
+	must(t, errOf(f.WriteAt([]byte("data"), 0)))
 	closed := make(chan error, 1)
 	go func() { closed <- f.Close() }()
 	<-committing
@@ -211,4 +220,35 @@ func TestUnmountWaitsForACloseInProgress(t *testing.T) {
 	must(t, fsys.Close())
 	r.wantStable(t, "f", []byte("data"))
 	must(t, <-closed)
+}
+
+func TestExportThatMountsOnlyAsItIsListed(t *testing.T) {
+	r := start(t, "3", faults{Exports: []string{"/export/"}, Mount: func(path string) string { return map[string]string{"/export/": "."}[path] }})
+	r.SetFile("d/f", nil)
+	must(t, errOf(r.tryMount(t, "/export/d", nfs.Config{})))
+}
+
+func TestMountedPathWithAnAbsoluteLink(t *testing.T) {
+	r := start(t, "4.1", faults{})
+	r.SetFile("real/d/f", nil)
+	r.SetLink("link", "/export/real")
+	fsys, err := r.tryMount(t, "/export/link/d", nfs.Config{})
+	must(t, err)
+	must(t, errOf(fsys.Stat(t.Context(), "f")))
+}
+
+func TestRootOfTheServerListsItsExports(t *testing.T) {
+	fsys, err := start(t, "", faults{}).tryMount(t, "/", nfs.Config{})
+	must(t, err)
+	if entries, err := list(t.Context(), fsys, "."); fmt.Sprint(entries) != "[d export/]" {
+		t.Errorf("%v, %v", entries, err)
+	}
+}
+
+func TestEveryStatusHasItsName(t *testing.T) {
+	for status := range nfs.Status(10097) {
+		if name := nfsproto.NFS4.StatusName(uint32(status)); name != "" && strings.HasPrefix(status.Error(), "NFS status") {
+			t.Errorf("%s is called %q", name, status)
+		}
+	}
 }

@@ -102,6 +102,23 @@ func create(t *testing.T, fsys *nfs.FS) *nfs.File {
 	return f
 }
 
+func open(t *testing.T, fsys *nfs.FS, flag int) *nfs.File {
+	t.Helper()
+	f, err := fsys.OpenFile(t.Context(), "f", flag, 0o644)
+	must(t, err)
+	return f
+}
+
+// eventually waits for something that the client does by itself.
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("still waiting until %s", what)
+		}
+	}
+}
+
 // at returns a hook that runs f ahead of the nth operation of a name.
 func at(op string, nth int, f func() nfstest.Status) func(string, int) nfstest.Status {
 	return func(got string, n int) nfstest.Status {
@@ -124,16 +141,17 @@ func TestSuite(t *testing.T) {
 		faults  faults
 		tcp     bool
 	}{
-		"3":                         {version: "3"},
-		"4.1":                       {version: "4.1"},
-		"3 over TCP":                {version: "3", tcp: true},
-		"4.1 over TCP":              {version: "4.1", tcp: true},
-		"4.1 with short transfers":  {version: "4.1", faults: faults{MaxIO: 999}},
-		"3 with nothing optional":   {version: "3", faults: faults{Terse: true, MaxIO: 5001, Before: always("READDIRPLUS", nfstest.NotSupp)}},
-		"3 with no COMMIT":          {version: "3", faults: faults{Eager: true, Before: always("COMMIT", nfstest.ProcUnavail)}},
-		"3 with no ACCESS":          {version: "3", faults: faults{Before: always("ACCESS", nfstest.ProcUnavail)}},
-		"3 with no FSINFO":          {version: "3", faults: faults{Before: always("FSINFO", nfstest.NotSupp)}},
-		"3 with no list of exports": {version: "3", faults: faults{Mount: nfstest.OnlyExport}},
+		"3":                           {version: "3"},
+		"4.1":                         {version: "4.1"},
+		"3 over TCP":                  {version: "3", tcp: true},
+		"4.1 over TCP":                {version: "4.1", tcp: true},
+		"4.1 with short transfers":    {version: "4.1", faults: faults{MaxIO: 999}},
+		"4.1 with no anonymous state": {version: "4.1", faults: faults{NoAnonymous: true}},
+		"3 with nothing optional":     {version: "3", faults: faults{Terse: true, MaxIO: 5001, Before: always("READDIRPLUS", nfstest.NotSupp)}},
+		"3 with no COMMIT":            {version: "3", faults: faults{Eager: true, Before: always("COMMIT", nfstest.ProcUnavail)}},
+		"3 with no ACCESS":            {version: "3", faults: faults{Before: always("ACCESS", nfstest.ProcUnavail)}},
+		"3 with no FSINFO":            {version: "3", faults: faults{Before: always("FSINFO", nfstest.NotSupp)}},
+		"3 with no list of exports":   {version: "3", faults: faults{Mount: nfstest.OnlyExport}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := start(t, tc.version, tc.faults)
@@ -153,7 +171,7 @@ func TestSuite(t *testing.T) {
 						r.SetFile(fmt.Sprint(dir, "/", i), nil)
 					}
 				},
-				Large: 70*block + 1, Entries: 1100, Lacks: []string{"Holes"}, // The server holds files whole.
+				Large: 70*block + 1, Entries: 1100, Lacks: []string{"Holes", "4.2"}, // The server holds files whole.
 			})
 		})
 	}

@@ -98,9 +98,9 @@ func wantWait(t *testing.T, release func(), op func() error) {
 
 func TestUnmountWaitsForACancelledChange(t *testing.T) {
 	eachVersionAndTransport(t, func(t *testing.T, version string) {
-		r, fsys, release := cancelStuck(t, version, "WRITE", func(ctx context.Context, fsys *nfs.FS) error { return writeAt(ctx, fsys, "bad", 0) })
+		r, fsys, release := cancelStuck(t, version, "RENAME", func(ctx context.Context, fsys *nfs.FS) error { return fsys.Rename(ctx, "g", "f") })
 		wantWait(t, release, fsys.Close)
-		r.wantStable(t, "f", []byte("bad"))
+		r.wantStable(t, "f", []byte("other"))
 	})
 }
 
@@ -257,7 +257,9 @@ func TestNoChangeLandsLate(t *testing.T) {
 
 func TestAppendAfterACancelledChange(t *testing.T) {
 	eachVersion(t, func(t *testing.T, version string) {
-		r, fsys, release := cancelStuck(t, version, "WRITE", func(ctx context.Context, fsys *nfs.FS) error { return writeAt(ctx, fsys, " cancelled", 3) })
+		r, fsys, release := cancelStuck(t, version, "WRITE", func(ctx context.Context, fsys *nfs.FS) error {
+			return errOf(open(t, fsys, os.O_WRONLY|os.O_SYNC).WithContext(ctx).WriteAt([]byte(" cancelled"), 3))
+		})
 		f, err := fsys.OpenFile(t.Context(), "f", os.O_WRONLY|os.O_APPEND, 0)
 		must(t, err)
 		time.AfterFunc(20*time.Millisecond, release)

@@ -2,15 +2,16 @@ package nfs
 
 import (
 	"context"
+	"hash/maphash"
 	"io/fs"
+	"math"
 	"math/rand/v2"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 const (
-	maxHandle = 128  // NFS4_FHSIZE, which is more than version 3's
-	maxPath   = 4096 // of a path or a link's target, as in Linux
-
 	// listSize is the most bytes of directory entries in a reply.
 	listSize = 64 << 10
 
@@ -22,14 +23,17 @@ const (
 	defaultBlock = 32 << 10
 )
 
-// The bits of ACCESS, which are the same in both versions.
-const (
-	accessRead   = 0x1
-	accessModify = 0x4
-)
-
 // A handle names a file to its server.
 type handle string
+
+var hashSeed = maphash.MakeSeed()
+
+func (h handle) hash() uint64 { return maphash.String(hashSeed, string(h)) }
+
+func decodeHandle(d *nfsproto.Decoder) handle { return handle(d.Opaque(nfsproto.MaxHandle4)) }
+
+// decodeSize decodes a file's size. Go cannot reach past the largest int64.
+func decodeSize(d *nfsproto.Decoder) int64 { return int64(min(d.Uint64(), math.MaxInt64)) }
 
 // A protocol is one version of NFS, reduced to what both versions have. A name
 // is one part of a path, and is never "." or "..".
@@ -45,31 +49,78 @@ type protocol interface {
 	close(ctx context.Context)
 
 	getattr(ctx context.Context, h handle) (*fileInfo, error)
-	setattr(ctx context.Context, h handle, c change) error
-	access(ctx context.Context, h handle, want uint32) (granted uint32, err error)
+	setattr(ctx context.Context, f fileRef, c change) error
 	space(ctx context.Context, h handle) (Space, error)
 	readlink(ctx context.Context, h handle) (string, error)
-	lookup(ctx context.Context, dir handle, name string) (handle, *fileInfo, error)
+
+	// walk looks up names, each in the one before, as far as one round trip allows
+	// and at least the first. It goes no further than one that is no directory.
+	walk(ctx context.Context, dir handle, names []string) (step, error)
 
 	// readdir returns the entries at the cursor, and moves it past them. An entry
 	// for which the server gave no attributes has no info.
-	readdir(ctx context.Context, dir handle, at *cursor) ([]dirEntry, error)
+	readdir(ctx context.Context, at *cursor) ([]dirEntry, error)
 
-	// create fails if the name exists. If exclusive is set, a repeat of the call is
-	// not taken for another creator, as far as the server can tell.
-	create(ctx context.Context, dir handle, name string, perm fs.FileMode, exclusive bool) (handle, error)
-	mkdir(ctx context.Context, dir handle, name string, perm fs.FileMode) error
-	symlink(ctx context.Context, dir handle, name, target string) error
+	// open opens the regular file at a place, or makes one if that is missing, and
+	// then fails if the name exists. The caller releases the result's state.
+	open(ctx context.Context, p place, how opening) (opened, error)
+
+	make(ctx context.Context, dir handle, name string, n node) (handle, error)
 	link(ctx context.Context, h, dir handle, name string) error
 	remove(ctx context.Context, dir handle, name string, isDir bool) error
 	rename(ctx context.Context, fromDir handle, from string, toDir handle, to string) error
 
 	// read and write make one call each, which may move only a part of the data.
-	read(ctx context.Context, h handle, offset int64, buf []byte) (n int, eof bool, err error)
-	write(ctx context.Context, h handle, offset int64, data []byte, how stability) (written, error)
+	read(ctx context.Context, f fileRef, offset int64, buf []byte) (n int, eof bool, err error)
+	write(ctx context.Context, f fileRef, offset int64, data []byte, how stability) (written, error)
 
 	// commit makes stable the file's WRITEs that returned the same verifier.
 	commit(ctx context.Context, h handle) (verifier uint64, err error)
+}
+
+// A fileRef names a file whose data is to be used. It has a state if the server
+// knows that the file is open, which it never does in version 3.
+type fileRef struct {
+	handle handle
+	state  *openState
+}
+
+// A step is how far a walk has got. After an error, the name that failed is the one
+// after those found, and dir, unless it is empty, is where that was looked for.
+type step struct {
+	found  int    // how many of the names
+	dir    handle // holds the last that was found
+	handle handle
+	info   *fileInfo
+}
+
+// An opening says how to open a file.
+type opening struct {
+	access uint32 // ShareRead, ShareWrite or both
+
+	// exclusive asks that a repeat of the call that makes the file not be taken for
+	// another creator. perm is for that file.
+	exclusive bool
+	perm      fs.FileMode
+
+	// first, if set, may be filled from the start of the file by the same call.
+	first []byte
+}
+
+// opened is a file that has just been opened.
+type opened struct {
+	fileRef
+	info *fileInfo // nil if the file is new
+
+	read int  // bytes of opening.first
+	eof  bool // the file ended there
+}
+
+// A node is a file to make that is not a regular one.
+type node struct {
+	mode         fs.FileMode
+	target       string // of a symbolic link
+	major, minor uint32 // of a device
 }
 
 // blockSizes are a server's sizes for READ or for WRITE. Zero means not stated.
@@ -78,6 +129,7 @@ type blockSizes struct{ preferred, most uint64 }
 // A change is the attributes to set. A nil or zero field is left alone.
 type change struct {
 	mode         *fs.FileMode
+	uid, gid     *uint32
 	size         *int64
 	atime, mtime time.Time
 	touch        bool // sets both times to the server's
@@ -87,8 +139,13 @@ type change struct {
 // times, and some cannot keep a time with its top bit set.
 func createVerifier() uint64 { return rand.Uint64() & 0x7fffffff_7fffffff }
 
-// A cursor is a place in a directory. Its zero value is the start.
+// A cursor is a place in a directory. With only dir set it is the start.
 type cursor struct {
+	dir handle
+
+	// below, which only version 4 takes, leads from dir to the directory to list.
+	below []string
+
 	cookie, verifier uint64
 	eof              bool
 }
@@ -97,8 +154,8 @@ type cursor struct {
 type stability uint32
 
 const (
-	unstable stability = 0
-	fileSync stability = 2
+	unstable stability = nfsproto.Unstable
+	fileSync stability = nfsproto.FileSync
 )
 
 // written is the result of a WRITE. The verifier changes whenever the server may
@@ -109,4 +166,15 @@ type written struct {
 	verifier uint64
 }
 
-func (d *decoder) written() written { return written{d.word(), stability(d.word()), d.uint64()} }
+func (r *request) written() written {
+	return written{r.res.Word(), stability(r.res.Word()), r.verifier()}
+}
+
+// verifier decodes a write verifier. Those of two servers may be equal by chance, so
+// it is mixed with the server's address.
+func (r *request) verifier() uint64 {
+	if v := r.res.Uint64(); r.res.Err == nil {
+		return v ^ r.route.server
+	}
+	return 0
+}

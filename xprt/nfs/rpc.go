@@ -11,12 +11,11 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
 const (
-	nfsProgram = 100003
-
 	// smallReply bounds a reply that has no list or link in it, without its
 	// data. It fits the least inline threshold, so such a reply needs no chunk.
 	smallReply = rpcmsg.MaxReplyHeader + 512
@@ -32,37 +31,65 @@ const (
 
 // A caller makes the RPCs of one mount.
 type caller struct {
-	conn    Conn
-	cred    rpcmsg.Auth
-	timeout time.Duration // 0 for none
+	*settings
+	routes []*route
+	turn   atomic.Uint64 // of the routes
+	doubts doubts
 
-	// life ends when the mount is closed.
-	life context.Context
+	// life ends when the mount is closed, which then waits for background.
+	life       context.Context
+	background group
+}
 
-	doubts    doubts
-	doubtTime time.Duration // see Config.DoubtTime
+// A group is goroutines that can be stopped and awaited.
+type group struct {
+	mu      sync.Mutex
+	stopped bool
+	running sync.WaitGroup
+}
+
+// spawn runs f on a goroutine, unless the group has been stopped.
+func (g *group) spawn(f func()) (started bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.stopped {
+		g.running.Go(f)
+	}
+	return !g.stopped
+}
+
+// stop waits for the goroutines, which the caller has told to end.
+func (g *group) stop() {
+	g.mu.Lock()
+	g.stopped = true
+	g.mu.Unlock()
+	g.running.Wait()
 }
 
 // deadline returns when a step that starts now has taken too long, or the zero time.
 func (c *caller) deadline() time.Time {
-	if c.timeout == 0 {
+	if c.Timeout == 0 {
 		return time.Time{}
 	}
-	return time.Now().Add(c.timeout)
+	return time.Now().Add(c.Timeout)
+}
+
+// expiry returns a channel that is ready at the deadline, and never if that is zero.
+func expiry(deadline time.Time) <-chan time.Time {
+	if deadline.IsZero() {
+		return nil
+	}
+	return time.After(time.Until(deadline))
 }
 
 // wait receives from a channel, unless ctx, the deadline or the mount ends first.
 func (c *caller) wait(ctx context.Context, event <-chan struct{}, deadline time.Time) error {
-	var expired <-chan time.Time
-	if !deadline.IsZero() {
-		expired = time.After(time.Until(deadline))
-	}
 	select {
 	case <-event:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-expired:
+	case <-expiry(deadline):
 		return context.DeadlineExceeded
 	case <-c.life.Done():
 		return fs.ErrClosed
@@ -72,19 +99,23 @@ func (c *caller) wait(ctx context.Context, event <-chan struct{}, deadline time.
 // A request is a call as it is encoded, and then its reply as it is decoded.
 // Requests are pooled, so that a READ or WRITE allocates nothing.
 type request struct {
-	encoder
-	decoder
+	args    nfsproto.Encoder
+	res     nfsproto.Decoder
 	call    xprt.Call
 	reply   *xprt.Reply
 	sink    [1][]byte
 	payload [1]xprt.Payload
-	pause   time.Duration // the latest
+	pacer
+
+	routes []*route // those that it may take
+	sticky handle   // if set, the file whose calls must all take one route
+	route  *route   // the one that it took last
 
 	touches  [2]scope // if the call changes something
 	sendings *sendings
-	repeated bool // the transport has sent a change more than once
+	repeated bool // the change has been sent more than once
 
-	compound // for version 4.1
+	compound // for version 4
 }
 
 // sendings is what the transport tells of a call. It stays with its pooled request,
@@ -109,16 +140,31 @@ var requests = sync.Pool{New: func() any { return &request{sendings: newSendings
 // newRequest returns a request that holds the RPC header. The caller frees it.
 func (c *caller) newRequest(version, procedure uint32, cred rpcmsg.Auth) *request {
 	r := requests.Get().(*request)
-	header := rpcmsg.Call{Method: rpcmsg.Method{Program: nfsProgram, Version: version, Procedure: procedure}, Cred: cred}
-	r.msg = header.Append(r.msg)
-	r.call.MaxReply, r.call.Deadline, r.call.ResendAfter = smallReply, c.deadline(), resendAfter
+	header := rpcmsg.Call{Method: rpcmsg.Method{Program: nfsproto.ProgramNFS, Version: version, Procedure: procedure}, Cred: cred}
+	r.args.Msg = header.Append(r.args.Msg)
+	r.routes, r.deadline = c.routes, c.deadline()
+	r.call.MaxReply, r.call.ResendAfter = smallReply, resendAfter
 	return r
 }
 
 func (r *request) free() {
 	r.reply.Release()
-	*r = request{encoder: encoder{r.msg[:0]}, sendings: r.sendings}
+	*r = request{args: nfsproto.Encoder{Msg: r.args.Msg[:0]}, sendings: r.sendings}
 	requests.Put(r)
+}
+
+// fail makes err the request's error, whatever that was, and returns it.
+func (r *request) fail(err error) error {
+	r.res = nfsproto.Decoder{Err: err}
+	return err
+}
+
+// err returns the first error in making the call or in decoding its reply.
+func (r *request) err() error {
+	if r.res.Err == nfsproto.ErrShort || r.res.Err == nfsproto.ErrTooLong {
+		return badReply("%v", r.res.Err)
+	}
+	return r.res.Err
 }
 
 // changes marks the call as one that changes a file or up to two names.
@@ -127,35 +173,29 @@ func (r *request) changes(touches ...scope) {
 	r.call.BeforeSend = r.sendings.beforeSend
 }
 
-// inTurn waits until no change in doubt meets the request's. It fails the request
-// and reports false if it cannot.
-func (c *caller) inTurn(ctx context.Context, r *request) bool {
+// inTurn waits until no change in doubt meets the request's, and fails it if it cannot.
+func (c *caller) inTurn(ctx context.Context, r *request) error {
 	for i := range r.touches {
 		if err := c.await(ctx, &r.touches[i]); err != nil {
-			r.fail(err)
-			return false
+			return r.fail(err)
 		}
 	}
-	return true
+	return nil
 }
 
-// mayHaveRun marks the error of a change that the server may have made all the same.
-func mayHaveRun(err error) error {
-	if err == nil || errors.Is(err, xprt.ErrMayHaveRun) {
-		return err
-	}
-	return fmt.Errorf("%w (%w)", err, xprt.ErrMayHaveRun)
-}
+func (r *request) putHandle(h handle) { r.args.String(string(h)) }
 
 // putData appends a WRITE's data, which stays where it is.
 func (r *request) putData(data []byte) {
-	r.putWords(uint32(len(data)))
-	r.payload[0] = xprt.Payload{Position: len(r.msg), Data: data}
+	r.args.Word(uint32(len(data)))
+	r.payload[0] = xprt.Payload{Position: len(r.args.Msg), Data: data}
 	r.call.Payloads = r.payload[:]
 }
 
-// expectData names the buffer for a READ's data.
-func (r *request) expectData(buf []byte) {
+// expectData appends a READ's offset and count, and names the buffer for its data.
+func (r *request) expectData(offset int64, buf []byte) {
+	r.args.Uint64(uint64(offset))
+	r.args.Word(uint32(len(buf)))
 	r.sink[0] = buf[:len(buf):len(buf)]
 	r.call.Sinks = r.sink[:]
 }
@@ -163,44 +203,39 @@ func (r *request) expectData(buf []byte) {
 // data decodes a READ's data into that buffer, and returns its length. Nothing
 // is decoded after it.
 func (r *request) data() int {
-	if r.err != nil {
+	if r.res.Err != nil {
 		return 0
 	}
-	data, _, err := r.reply.Payload(0, len(r.reply.Msg)-len(r.rest))
-	r.fail(err)
+	data, _, err := r.reply.Payload(0, r.res.Off)
+	r.res.Fail(err)
 	return len(data)
 }
 
 // roundTrip sends the request under a new XID, and leaves its decoder at the
 // procedure's result, or failed. It returns the decoder's error.
-func (c *caller) roundTrip(ctx context.Context, r *request) error {
+func (c *caller) roundTrip(ctx context.Context, r *request) (err error) {
 	r.reply.Release()
-	r.reply, r.decoder = nil, decoder{}
+	r.reply = nil
 	if c.life.Err() != nil {
-		r.fail(fs.ErrClosed)
-		return r.err
+		return r.fail(fs.ErrClosed)
 	}
-	r.setWord(0, c.conn.NextXID())
-	r.call.Msg = r.msg
-	r.sendings.count.Store(0)
-	r.reply, r.err = c.conn.RoundTrip(ctx, &r.call)
-	r.repeated = r.repeated || r.sendings.count.Load() > 1
-	if r.err != nil {
+	r.call.Msg, r.call.Deadline = r.args.Msg, r.deadline
+	if r.reply, err = c.sendByAnyRoute(ctx, r); err != nil {
 		if c.life.Err() != nil {
-			r.err = fmt.Errorf("%w: %w", fs.ErrClosed, r.err)
+			err = fmt.Errorf("%w: %w", fs.ErrClosed, err)
 		}
-		return r.err
+		return r.fail(err)
 	}
 	var header rpcmsg.Reply
-	switch n, err := header.Parse(r.reply.Msg); {
+	n, err := header.Parse(r.reply.Msg)
+	switch {
 	case err != nil:
-		r.fail(badReply("%v", err))
+		return r.fail(badReply("%v", err))
 	case header.Denied || header.Stat != rpcmsg.Success:
-		r.fail(rpcRefusal(r.reply.Msg))
-	default:
-		r.rest = r.reply.Msg[n:]
+		return r.fail(rpcRefusal(r.reply.Msg))
 	}
-	return r.err
+	r.res = nfsproto.Decoder{Msg: r.reply.Msg, Off: n}
+	return nil
 }
 
 // rpcRefusal returns the error for a reply in which the server's RPC layer turns
@@ -216,21 +251,28 @@ func rpcRefusal(reply []byte) error {
 	return err
 }
 
-// backOff waits before the request is sent again because of cause, and reports
-// whether to send it. If not, it has failed the request.
-func (c *caller) backOff(ctx context.Context, r *request, cause error) bool {
-	r.pause = min(max(2*r.pause, firstPause), longestPause)
-	if !r.call.Deadline.IsZero() && time.Until(r.call.Deadline) < 2*r.pause {
-		r.decoder = decoder{err: cause}
-		return false
+// A pacer spaces the attempts at one step.
+type pacer struct {
+	deadline time.Time     // or zero
+	pause    time.Duration // the latest
+}
+
+// backOff waits before a step is tried again because of cause. It returns the error
+// with which to give up instead, or nil.
+func (c *caller) backOff(ctx context.Context, p *pacer, cause error) error {
+	p.pause = min(max(2*p.pause, firstPause), longestPause)
+	if !p.deadline.IsZero() && time.Until(p.deadline) < 2*p.pause {
+		return cause
+	}
+	if status := statusOf(cause); c.Waiting != nil && (status == nfsproto.ErrGrace || status == nfsproto.ErrDelay) {
+		c.Waiting(cause)
 	}
 	select {
-	case <-time.After(r.pause):
-		return true
+	case <-time.After(p.pause):
+		return nil
 	case <-ctx.Done():
-		r.decoder = decoder{err: fmt.Errorf("%w: %w", ctx.Err(), cause)}
+		return fmt.Errorf("%w: %w", ctx.Err(), cause)
 	case <-c.life.Done():
-		r.decoder = decoder{err: fs.ErrClosed}
+		return fs.ErrClosed
 	}
-	return false
 }

@@ -154,8 +154,13 @@ func TestPatienceEnds(t *testing.T) {
 
 // A delay after the change has been made must not make it again.
 func TestDelayAfterAChange(t *testing.T) {
-	r := start(t, "4.1", faults{Before: always("CLOSE", nfstest.Delay)})
-	if create(t, r.mount(t, nfs.Config{})); r.Calls("CREATE") != 1 {
+	var mounted atomic.Bool
+	r := start(t, "4.1", faults{Before: func(op string, _ int) nfstest.Status {
+		return map[bool]nfstest.Status{true: nfstest.Delay}[op == "GETFH" && mounted.Load()]
+	}})
+	fsys := r.mount(t, nfs.Config{})
+	mounted.Store(true)
+	if wantError(t, errOf(fsys.Create(t.Context(), "f")), syscall.EAGAIN); r.Calls("CREATE") != 1 {
 		t.Errorf("OPEN ran %d times", r.Calls("CREATE"))
 	}
 }
@@ -165,15 +170,20 @@ func TestManyCallersShareOneRecovery(t *testing.T) {
 	r := start(t, "4.1", faults{Before: func(op string, _ int) nfstest.Status {
 		return map[bool]nfstest.Status{true: nfstest.Grace}[op == "CREATE" && grace.Add(-1) >= 0]
 	}})
-	fsys := r.mount(t, nfs.Config{})
+	var told atomic.Int32
+	fsys := r.mount(t, nfs.Config{Waiting: func(cause error) {
+		if wantText(t, cause, "grace time"); told.Add(1) > 40 {
+			t.Error("Waiting was called with no pause to tell of")
+		}
+	}})
 	r.Restart()
 	grace.Store(40)
 	var g errgroup.Group
 	for i := range 30 {
 		g.Go(func() error { return fsys.WriteFile(t.Context(), fmt.Sprint(i), []byte("data"), 0o644) })
 	}
-	if must(t, g.Wait()); r.Calls("CREATE_SESSION") != 2 {
-		t.Errorf("%d sessions were made", r.Calls("CREATE_SESSION"))
+	if must(t, g.Wait()); r.Calls("CREATE_SESSION") != 2 || told.Load() == 0 {
+		t.Errorf("%d sessions were made, and %d pauses were told of", r.Calls("CREATE_SESSION"), told.Load())
 	}
 	if must(t, fsys.Close()); r.Mounts() != 0 {
 		t.Errorf("the server still holds %d clients and sessions", r.Mounts())
@@ -230,7 +240,27 @@ func TestSlotSurvivesAFailedCall(t *testing.T) {
 	conn := &lossyConn{Conn: r.dial(t)}
 	fsys := r.mount(t, nfs.Config{Conn: conn})
 	conn.lose.Store(true)
-	wantError(t, errOf(create(t, fsys).Write([]byte("x"))), xprt.ErrConnLost)
+	wantError(t, errOf(create(t, fsys).WriteAt([]byte("x"), 0)), xprt.ErrConnLost)
 	use(fsys)
+	r.wantOneSession(t)
+}
+
+func TestServerTakesSlotsAway(t *testing.T) {
+	r := start(t, "4.1", faults{Slots: 2})
+	fsys := r.mount(t, nfs.Config{})
+	var g errgroup.Group
+	for range 100 {
+		g.Go(func() error { return errOf(fsys.Stat(t.Context(), ".")) })
+	}
+	must(t, g.Wait())
+	r.wantOneSession(t)
+}
+
+func TestConnectionMustBeBound(t *testing.T) {
+	var r *rig
+	r = start(t, "4.1", faults{Before: func(op string, _ int) nfstest.Status {
+		return map[bool]nfstest.Status{true: nfstest.ConnNotBound}[op == "SEQUENCE" && r.Calls("BIND_CONN_TO_SESSION") == 0]
+	}})
+	must(t, errOf(r.mount(t, nfs.Config{}).Stat(t.Context(), ".")))
 	r.wantOneSession(t)
 }

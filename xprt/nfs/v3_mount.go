@@ -1,6 +1,7 @@
 package nfs
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -14,20 +15,14 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 	"github.com/xprtrdma/xprtrdma/xprt/rpcbind"
 )
 
-// The MOUNT protocol (RFC 1813, section 5).
-const (
-	mountProgram = 100005
-	mountVersion = 3
-	procMnt      = 1
-	procUmnt     = 3
-	procExport   = 5
-)
+// mountVersion is that of the MOUNT protocol (RFC 1813, section 5).
+const mountVersion = 3
 
 const (
 	// rpcbindTimeout bounds the search for MOUNT. A server that has only version 4
@@ -64,39 +59,46 @@ type mounter struct {
 
 // A mountPoint is a directory that the server has mounted.
 type mountPoint struct {
-	path      string
-	root      handle
-	below     string   // the way from path to the directory that was asked for
-	anonymous bool     // the export takes AUTH_NONE, and not AUTH_SYS
-	inner     []string // the exports below the directory that was asked for, by their paths from it
+	path    string
+	root    handle
+	below   string // the way from path to the directory that was asked for
+	flavors []uint32
+	inner   []string // the exports below the directory that was asked for, by their paths from it
 }
 
 // A mountConn is a connection to the service.
 type mountConn struct {
-	*xprt.TCPClient
+	*xprt.Client
 	rpc *oncrpc.Client
+
+	// spellings has the listed exports as the server writes them, by their clean paths.
+	// Some servers mount "/export/" only so.
+	spellings map[string]string
 }
 
 // dial asks rpcbind each time, since the service may move when the server restarts.
 func (m *mounter) dial(ctx context.Context) (*mountConn, error) {
 	port := m.MountPort
 	if port == 0 {
-		ctx, cancel := context.WithTimeout(ctx, rpcbindTimeout)
-		defer cancel()
 		var err error
-		if port, err = (&rpcbind.Client{Addr: m.host, Dial: m.dialRpcbind}).Lookup(ctx, "tcp", mountProgram, mountVersion); err != nil {
+		if port, err = m.findPort(ctx, m.host, nfsproto.ProgramMount); err != nil {
 			return nil, fmt.Errorf("%w: %w", ErrNoMountPort, err)
 		}
 	}
-	conn, err := xprt.DialTCP(ctx, m.dialTCP, net.JoinHostPort(m.host, strconv.Itoa(int(port))), &xprt.Config{Reconnects: 2})
+	dialer := &reserved.Dialer{Source: m.Source, First: reserved.Prefer}
+	conn, err := xprt.DialTCP(ctx, dialer.Dial, net.JoinHostPort(m.host, strconv.Itoa(int(port))), &xprt.Config{Reconnects: 2})
 	if err != nil {
 		return nil, fmt.Errorf("MOUNT: %w", err)
 	}
-	return &mountConn{conn, oncrpc.NewClient(conn, mountProgram, mountVersion, &oncrpc.Config{Cred: m.Cred})}, nil
+	return &mountConn{conn, oncrpc.NewClient(conn, nfsproto.ProgramMount, mountVersion, &oncrpc.Config{Cred: m.Cred}), map[string]string{}}, nil
 }
 
-func (m *mounter) dialRpcbind(ctx context.Context, addr string) (net.Conn, error) {
-	return reserved.DialAny(ctx, m.Source, addr)
+// findPort asks rpcbind for the TCP port of version 3 of MOUNT or of NFS.
+func (s *settings) findPort(ctx context.Context, host string, program uint32) (uint16, error) {
+	ctx, cancel := context.WithTimeout(ctx, rpcbindTimeout)
+	defer cancel()
+	dialer := &reserved.Dialer{Source: s.Source}
+	return (&rpcbind.Client{Addr: host, Dial: dialer.Dial}).Lookup(ctx, "tcp", program, 3)
 }
 
 // mount mounts dir, or a directory above it.
@@ -124,7 +126,7 @@ func (m *mounter) mount(ctx context.Context, dir string) (mountPoint, error) {
 			point.inner = append(point.inner, name)
 		}
 	}
-	m.mounted.Store(&point.path)
+	m.mounted.Store(new(cmp.Or(c.spellings[point.path], point.path)))
 	return point, nil
 }
 
@@ -210,26 +212,23 @@ func (c *mountConn) mnt(ctx context.Context, dir string) (mountPoint, error) {
 			Flavors []uint32
 		} `xdr:"unioncase=0"`
 	}
-	if err := c.rpc.Call(ctx, procMnt, dir, &result); err != nil {
+	if err := c.rpc.Call(ctx, nfsproto.MountMnt, cmp.Or(c.spellings[dir], dir), &result); err != nil {
 		return mountPoint{}, fmt.Errorf("MOUNT: %w", err)
 	}
-	point := mountPoint{path: dir, root: handle(result.OK.Root)}
-	switch flavors := result.OK.Flavors; {
+	point := mountPoint{path: dir, root: handle(result.OK.Root), flavors: result.OK.Flavors}
+	switch {
 	case result.Status != 0:
-		return point, fmt.Errorf("cannot mount %s: %w", quote(dir), refusal{Status(result.Status), prefixMount})
-	case len(point.root) > maxHandle:
+		return point, fmt.Errorf("cannot mount %s: %w", quote(dir), refusal{Status(result.Status), nfsproto.Mount3})
+	case len(point.root) > nfsproto.MaxHandle4:
 		return point, badReply("MOUNT's handle has %d bytes", len(point.root))
-	case len(flavors) == 0 || slices.Contains(flavors, rpcmsg.AuthSys):
-	case slices.Contains(flavors, rpcmsg.AuthNone):
-		point.anonymous = true
-	default:
-		return point, errors.New("the export needs a security flavor other than AUTH_SYS and AUTH_NONE, such as Kerberos")
 	}
 	return point, nil
 }
 
 // umnt reports nothing, because the server's list of mounts is only advisory.
-func (c *mountConn) umnt(ctx context.Context, dir string) { _ = c.rpc.Call(ctx, procUmnt, dir, nil) }
+func (c *mountConn) umnt(ctx context.Context, dir string) {
+	_ = c.rpc.Call(ctx, nfsproto.MountUmnt, dir, nil)
+}
 
 type (
 	exportNode struct {
@@ -247,19 +246,20 @@ func (c *mountConn) exports(ctx context.Context) (dirs []string, err error) {
 	var list struct {
 		First *exportNode `xdr:"optional"`
 	}
-	err = c.rpc.Call(ctx, procExport, nil, &list)
+	err = c.rpc.Call(ctx, nfsproto.MountExport, nil, &list)
 	for e := list.First; e != nil; e = e.Next {
-		dirs = append(dirs, path.Clean(e.Dir))
+		dir := path.Clean(e.Dir)
+		dirs, c.spellings[dir] = append(dirs, dir), e.Dir
 	}
 	return dirs, err
 }
 
-// listSome lists the first few exports, and counts the rest.
-func listSome(exports []string) string {
+// listSome lists the first few items, and counts the rest.
+func listSome(items []string) string {
 	const shown = 8
-	list := quote(strings.Join(exports[:min(len(exports), shown)], ", "))
-	if len(exports) > shown {
-		list += fmt.Sprintf(" and %d more", len(exports)-shown)
+	list := quote(strings.Join(items[:min(len(items), shown)], ", "))
+	if len(items) > shown {
+		list += fmt.Sprintf(" and %d more", len(items)-shown)
 	}
 	return list
 }

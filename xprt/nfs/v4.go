@@ -3,53 +3,25 @@ package nfs
 import (
 	"context"
 	"io/fs"
-	"strconv"
-	"time"
-)
+	"slices"
 
-// The operations of version 4.1 (RFC 8881, section 18).
-const (
-	opAccess          = 3
-	opClose           = 4
-	opCommit          = 5
-	opCreate          = 6
-	opGetattr         = 9
-	opGetFH           = 10
-	opLink            = 11
-	opLookup          = 15
-	opOpen            = 18
-	opPutFH           = 22
-	opPutRootFH       = 24
-	opRead            = 25
-	opReaddir         = 26
-	opReadlink        = 27
-	opRemove          = 28
-	opRename          = 29
-	opSaveFH          = 32
-	opSetattr         = 34
-	opWrite           = 38
-	opExchangeID      = 42
-	opCreateSession   = 43
-	opDestroySession  = 44
-	opSequence        = 53
-	opDestroyClientID = 57
-	opReclaimComplete = 58
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 const (
-	stateIDSize    = 16
 	changeInfoSize = 20
 
-	// attrReply bounds a reply with a handle and a file's attributes, whose
-	// owner and group are strings.
-	attrReply = smallReply + 1024
+	// attrReply is the room for a handle and a file's attributes, whose owner and
+	// group are strings.
+	attrReply = 1024
+
+	// otherOps is the most operations that a COMPOUND has besides a path's LOOKUPs.
+	otherOps = 6
 )
 
 // begin starts a COMPOUND on the file h, up to the code of its main operation.
 func (c *v4) begin(h handle, op uint32) *request {
-	r := c.newSequence()
-	r.putOp(opPutFH)
-	r.putHandle(h)
+	r := c.beginBelow(h, nil)
 	r.putOp(op)
 	return r
 }
@@ -57,329 +29,340 @@ func (c *v4) begin(h handle, op uint32) *request {
 // do sends a COMPOUND that begin started. It leaves the decoder at the result
 // of op, or failed, and returns the decoder's error.
 func (c *v4) do(ctx context.Context, r *request, op uint32) error {
-	c.send(ctx, r)
-	r.result(opPutFH)
-	r.result(op)
-	return r.err
+	c.arrive(ctx, r, nil)
+	return r.result(op)
 }
 
-// putAnonymous appends the anonymous state ID (RFC 8881, section 8.2.3). With
-// it READ, WRITE and SETATTR need no OPEN, as in version 3. So the server holds
-// nothing for this client's files, and a restart leaves nothing to reclaim.
-func (e *encoder) putAnonymous() { e.putWords(0, 0, 0, 0) }
+// beginBelow starts a COMPOUND on the file that names lead to from dir.
+func (c *v4) beginBelow(dir handle, names []string) *request {
+	r := c.newSequence()
+	r.putOp(nfsproto.OpPutFH)
+	r.putHandle(dir)
+	for _, name := range names {
+		r.putOp(nfsproto.OpLookup)
+		r.args.String(name)
+	}
+	r.call.MaxReply += 8 * len(names)
+	return r
+}
+
+// arrive sends a COMPOUND that beginBelow started, and leaves the decoder past the
+// path's results, or failed. It returns how many of the names were found.
+func (c *v4) arrive(ctx context.Context, r *request, names []string) (found int) {
+	c.send(ctx, r)
+	r.skipResult(nfsproto.OpPutFH)
+	for found < len(names) && r.result(nfsproto.OpLookup) == nil {
+		found++
+	}
+	return found
+}
+
+// maxNames is the longest path that fits in one COMPOUND.
+func (c *v4) maxNames() int { return max(int(c.session.Load().limits.MaxOps)-otherOps, 1) }
+
+func (r *request) putGetattr(mask nfsproto.Bitmap) {
+	r.putOp(nfsproto.OpGetattr)
+	r.args.Bitmap(mask)
+	if mask.Has(nfsproto.AttrOwner) {
+		r.call.MaxReply += attrReply
+	}
+}
+
+func (r *request) getattrResult() attrs4 {
+	r.skipResult(nfsproto.OpGetattr)
+	return r.fattr4()
+}
+
+func (r *request) getFHResult() handle {
+	r.skipResult(nfsproto.OpGetFH)
+	return decodeHandle(&r.res)
+}
 
 func (c *v4) root(ctx context.Context, dir string) (handle, string, error) {
 	r := c.newSequence()
 	defer r.free()
-	r.putOp(opPutRootFH)
-	r.putOp(opGetFH)
+	r.putOp(nfsproto.OpPutRootFH)
+	r.putOp(nfsproto.OpGetFH)
 	c.send(ctx, r)
-	r.result(opPutRootFH)
-	r.result(opGetFH)
-	h := r.handle()
-	return h, dir, r.err
+	r.skipResult(nfsproto.OpPutRootFH)
+	h := r.getFHResult()
+	return h, dir, r.err()
+}
+
+// flavors asks by which flavors the server lets a name be reached, or if dir is empty,
+// its root (RFC 8881, section 2.6.3). RPCSEC_GSS is listed as Kerberos's pseudo-flavors.
+func (c *v4) flavors(ctx context.Context, dir handle, name string) (flavors []uint32, err error) {
+	const rpcsecGSS, firstKerberos = 6, 390003
+	r := c.newSequence()
+	defer r.free()
+	put, op := uint32(nfsproto.OpPutFH), uint32(nfsproto.OpSecInfo)
+	if dir == "" {
+		put, op = nfsproto.OpPutRootFH, nfsproto.OpSecInfoNoName
+		r.putOp(put)
+		r.putOp(op)
+		r.args.Word(nfsproto.SecInfoCurrent)
+	} else {
+		r.putOp(put)
+		r.putHandle(dir)
+		r.putOp(op)
+		r.args.String(name)
+	}
+	c.send(ctx, r)
+	r.skipResult(put)
+	r.skipResult(op)
+	for n := r.res.Word(); n > 0 && r.res.Err == nil; n-- {
+		flavor := r.res.Word()
+		if flavor == rpcsecGSS {
+			r.res.Opaque(nfsproto.MaxOpaque) // the mechanism
+			r.res.Word()                     // its quality of protection
+			flavor = firstKerberos + r.res.Word() - 1
+		}
+		flavors = append(flavors, flavor)
+	}
+	return flavors, r.err()
 }
 
 // sizes also learns the lease time, and starts to renew the lease.
 func (c *v4) sizes(ctx context.Context, _, mounted handle) (read, write blockSizes, err error) {
-	a, err := c.attributes(ctx, mounted, 1<<attrLeaseTime|1<<attrMaxRead|1<<attrMaxWrite)
+	a, err := c.attributes(ctx, mounted, mountAttrs)
 	if err != nil {
 		return read, write, err
 	}
 	c.keepLease(a.lease)
-	s := c.session.Load()
-	return within(a.maxRead, s.maxReply), within(a.maxWrite, s.maxCall), nil
+	limits := c.session.Load().limits
+	return within(a.maxRead, limits.MaxResponse), within(a.maxWrite, limits.MaxRequest), nil
 }
 
-// within returns the sizes for a file system's stated maximum, in a session that
-// has room for so many bytes of data.
-func within(stated uint64, room uint32) blockSizes {
+// within returns the sizes for a file system's stated maximum, in a session whose
+// messages may have so many bytes.
+func within(stated uint64, message uint32) blockSizes {
 	if stated == 0 {
 		stated = defaultBlock
 	}
-	return blockSizes{most: min(stated, uint64(room))}
+	return blockSizes{most: min(stated, uint64(message-overhead))}
 }
 
-func (c *v4) attributes(ctx context.Context, h handle, mask uint64) (*attrs4, error) {
-	r := c.begin(h, opGetattr)
+func (c *v4) attributes(ctx context.Context, h handle, mask nfsproto.Bitmap) (attrs4, error) {
+	r := c.beginBelow(h, nil)
 	defer r.free()
-	r.putBitmap(mask)
-	r.call.MaxReply = attrReply
-	if err := c.do(ctx, r, opGetattr); err != nil {
-		return nil, err
-	}
-	a := r.fattr4()
-	return a, r.err
+	r.putGetattr(mask)
+	c.arrive(ctx, r, nil)
+	a := r.getattrResult()
+	return a, r.err()
 }
 
 func (c *v4) getattr(ctx context.Context, h handle) (*fileInfo, error) {
 	a, err := c.attributes(ctx, h, fileAttrs)
-	if err != nil {
-		return nil, err
-	}
-	return &a.fileInfo, nil
+	return a.info, err
 }
 
 func (c *v4) space(ctx context.Context, h handle) (Space, error) {
 	a, err := c.attributes(ctx, h, spaceAttrs)
-	if err != nil {
-		return Space{}, err
-	}
-	return a.space, nil
+	return a.space, err
 }
 
-func (c *v4) setattr(ctx context.Context, h handle, ch change) error {
-	r := c.begin(h, opSetattr)
+func (c *v4) setattr(ctx context.Context, f fileRef, ch change) error {
+	r := c.begin(f.handle, nfsproto.OpSetattr)
 	defer r.free()
-	r.onlyOnce(fileScope(h))
-	r.putAnonymous()
+	r.onlyOnce(fileScope(f.handle))
+	r.putState(f.state)
 	r.putFattr4(ch)
-	return c.do(ctx, r, opSetattr)
-}
-
-func (c *v4) access(ctx context.Context, h handle, want uint32) (uint32, error) {
-	r := c.begin(h, opAccess)
-	defer r.free()
-	r.putWords(want)
-	if err := c.do(ctx, r, opAccess); err != nil {
-		return 0, err
-	}
-	checked, granted := r.word(), r.word()
-	return granted | want&^checked, r.err
+	return c.do(ctx, r, nfsproto.OpSetattr)
 }
 
 // readlink offers no Write chunk, which Linux's server fills wrongly.
 func (c *v4) readlink(ctx context.Context, h handle) (string, error) {
-	r := c.begin(h, opReadlink)
+	r := c.begin(h, nfsproto.OpReadlink)
 	defer r.free()
-	r.call.MaxReply += maxPath
-	if err := c.do(ctx, r, opReadlink); err != nil {
+	r.call.MaxReply += nfsproto.MaxPath
+	if err := c.do(ctx, r, nfsproto.OpReadlink); err != nil {
 		return "", err
 	}
-	target := r.string(maxPath)
-	return target, r.err
+	target := r.res.String(nfsproto.MaxPath)
+	return target, r.err()
 }
 
-func (c *v4) lookup(ctx context.Context, dir handle, name string) (handle, *fileInfo, error) {
-	r := c.begin(dir, opLookup)
+func (c *v4) walk(ctx context.Context, dir handle, names []string) (s step, err error) {
+	names = names[:min(len(names), c.maxNames())]
+	parents, last := names[:len(names)-1], names[len(names)-1]
+	r := c.beginBelow(dir, parents)
 	defer r.free()
-	r.putString(name)
-	r.putOp(opGetFH)
-	r.putOp(opGetattr)
-	r.putBitmap(fileAttrs)
-	r.call.MaxReply = attrReply
-	if err := c.do(ctx, r, opLookup); err != nil {
-		return "", nil, err
+	if len(parents) > 0 {
+		r.putOp(nfsproto.OpGetFH)
 	}
-	r.result(opGetFH)
-	h := r.handle()
-	r.result(opGetattr)
-	a := r.fattr4()
-	return h, &a.fileInfo, r.err
+	r.putOp(nfsproto.OpLookup)
+	r.args.String(last)
+	r.putOp(nfsproto.OpGetFH)
+	r.putGetattr(fileAttrs)
+
+	s.found, s.dir = c.arrive(ctx, r, parents), dir
+	if len(parents) > 0 {
+		s.dir = r.getFHResult()
+	}
+	if r.result(nfsproto.OpLookup) == nil {
+		s.handle, s.info = r.getFHResult(), r.getattrResult().info
+	}
+	switch err = r.err(); {
+	case err == nil:
+		s.found++
+	case s.found > 0 && slices.Contains([]Status{nfsproto.ErrSymlink, nfsproto.ErrNotDir}, statusOf(err)):
+		return c.walk(ctx, dir, names[:s.found]) // The last that was found is no directory.
+	}
+	return s, err
 }
 
-func (c *v4) readdir(ctx context.Context, dir handle, at *cursor) (entries []dirEntry, err error) {
-	size := min(listSize, c.session.Load().maxReply)
-	r := c.begin(dir, opReaddir)
+// readStart reads the start of the file that names lead to, without opening it. It
+// uses the anonymous state ID (RFC 8881, section 8.2.3), which a server may refuse.
+func (c *v4) readStart(ctx context.Context, dir handle, names []string, buf []byte) (o opened, err error) {
+	r := c.beginBelow(dir, names)
 	defer r.free()
-	r.putUint64(at.cookie)
-	r.putUint64(at.verifier)
-	r.putWords(size, size)
-	// With rdattr_error, one entry that cannot be examined does not fail the rest.
-	r.putBitmap(fileAttrs | 1<<attrReadError)
+	r.putOp(nfsproto.OpGetFH)
+	r.putGetattr(openAttrs)
+	r.putOp(nfsproto.OpRead)
+	r.putState(nil)
+	r.expectData(0, buf)
+	c.arrive(ctx, r, names)
+	o.handle, o.info = r.getFHResult(), r.getattrResult().info
+	o.read, o.eof = r.readResult()
+	return o, r.err()
+}
+
+func (r *request) readResult() (n int, eof bool) {
+	r.skipResult(nfsproto.OpRead)
+	eof = r.res.Bool()
+	return r.data(), eof
+}
+
+func (c *v4) readdir(ctx context.Context, at *cursor) (entries []dirEntry, err error) {
+	size := min(listSize, c.session.Load().limits.MaxResponse-overhead)
+	r := c.beginBelow(at.dir, at.below)
+	defer r.free()
+	r.putOp(nfsproto.OpGetFH)
+	r.putOp(nfsproto.OpReaddir)
+	r.args.Uint64(at.cookie)
+	r.args.Uint64(at.verifier)
+	r.args.Words(size, size)
+	r.args.Bitmap(entryAttrs)
 	r.call.MaxReply += int(size)
-	if err := c.do(ctx, r, opReaddir); err != nil {
-		return nil, err
-	}
-	next := cursor{cookie: at.cookie, verifier: r.uint64()}
-	for r.bool() {
-		next.cookie = r.uint64()
-		e := dirEntry{name: r.string(maxPath)}
-		if a := r.fattr4(); a.mask&(1<<attrType) != 0 {
-			e.info = &a.fileInfo
+
+	c.arrive(ctx, r, at.below)
+	next := cursor{dir: r.getFHResult(), cookie: at.cookie}
+	r.skipResult(nfsproto.OpReaddir)
+	next.verifier = r.res.Uint64()
+	for r.res.Bool() {
+		next.cookie = r.res.Uint64()
+		e := dirEntry{name: r.res.String(nfsproto.MaxPath)}
+		if a := r.fattr4(); a.mask.Has(nfsproto.AttrType) {
+			e.info, e.handle = a.info, a.handle
 		}
 		entries = append(entries, e)
 	}
-	next.eof = r.bool()
-	if r.err != nil {
-		return nil, r.err
+	next.eof = r.res.Bool()
+	if err := r.err(); err != nil {
+		return nil, err
 	}
 	*at = next
 	return entries, nil
 }
 
-// create makes a regular file, which only OPEN can (RFC 8881, section 18.16). The
-// same COMPOUND closes it, so that not even a cancelled call leaves it open.
-func (c *v4) create(ctx context.Context, dir handle, name string, perm fs.FileMode, exclusive bool) (handle, error) {
-	const (
-		shareWrite, wantNoDelegation, denyNone = 0x2, 0x400, 0
-		openCreate, claimName                  = 1, 0
-	)
-	r := c.begin(dir, opOpen)
+func (c *v4) make(ctx context.Context, dir handle, name string, n node) (handle, error) {
+	r := c.begin(dir, nfsproto.OpCreate)
 	defer r.free()
 	r.onlyOnce(entryScope(dir, name))
-	r.putWords(0, shareWrite|wantNoDelegation, denyNone)
-	r.putUint64(c.session.Load().clientID)
-	r.putString(strconv.FormatUint(c.owners.Add(1), 10))
-	if exclusive {
-		r.putWords(openCreate, createExclusive41)
-		r.putUint64(createVerifier())
-	} else {
-		r.putWords(openCreate, createGuarded)
+	r.args.Word(nfsproto.TypeOfMode(n.mode))
+	switch {
+	case n.mode&fs.ModeSymlink != 0:
+		r.args.String(n.target)
+	case n.mode&fs.ModeDevice != 0:
+		r.args.Words(n.major, n.minor)
 	}
-	r.putFattr4(change{mode: &perm})
-	r.putWords(claimName)
-	r.putString(name)
-	r.putOp(opGetFH)
-	r.putOp(opClose)
-	r.putWords(0, 1, 0, 0, 0) // no sequence number, and the state ID that means the OPEN's
-	if err := c.do(ctx, r, opOpen); err != nil {
+	r.args.String(name)
+	r.putFattr4(change{mode: &n.mode})
+	r.putOp(nfsproto.OpGetFH)
+	if err := c.do(ctx, r, nfsproto.OpCreate); err != nil {
 		return "", err
 	}
-	r.take(stateIDSize + changeInfoSize + 4)
-	r.bitmap()
-	r.noDelegation()
-	r.result(opGetFH)
-	h := r.handle()
-	if exclusive && r.err == nil {
-		return h, c.setattr(ctx, h, change{touch: true}) // The times have held the verifier.
-	}
-	return h, r.err
-}
-
-// noDelegation decodes an open_delegation4, which must say that there is none.
-func (d *decoder) noDelegation() {
-	const none, noneWithReason, contention, resource = 0, 3, 1, 2
-	switch d.word() {
-	case none:
-	case noneWithReason:
-		if why := d.word(); why == contention || why == resource {
-			d.bool()
-		}
-	default:
-		d.fail(badReply("it has a delegation that was not wanted"))
-	}
-}
-
-func (c *v4) mkdir(ctx context.Context, dir handle, name string, perm fs.FileMode) error {
-	r := c.begin(dir, opCreate)
-	defer r.free()
-	r.onlyOnce(entryScope(dir, name))
-	r.putWords(typeDirectory)
-	r.putString(name)
-	r.putFattr4(change{mode: &perm})
-	return c.do(ctx, r, opCreate)
-}
-
-func (c *v4) symlink(ctx context.Context, dir handle, name, target string) error {
-	r := c.begin(dir, opCreate)
-	defer r.free()
-	r.onlyOnce(entryScope(dir, name))
-	r.putWords(typeSymlink)
-	r.putString(target)
-	r.putString(name)
-	r.putFattr4(change{mode: new(fs.ModePerm)})
-	return c.do(ctx, r, opCreate)
+	r.res.Take(changeInfoSize)
+	r.res.Bitmap()
+	h := r.getFHResult()
+	return h, r.err()
 }
 
 func (c *v4) remove(ctx context.Context, dir handle, name string, _ bool) error {
-	r := c.begin(dir, opRemove)
+	r := c.begin(dir, nfsproto.OpRemove)
 	defer r.free()
 	r.onlyOnce(entryScope(dir, name))
-	r.putString(name)
-	return c.do(ctx, r, opRemove)
+	r.args.String(name)
+	return c.do(ctx, r, nfsproto.OpRemove)
 }
 
 func (c *v4) link(ctx context.Context, h, dir handle, name string) error {
-	return c.withTwoFiles(ctx, opLink, h, dir, name)
+	r := c.beginWithTwo(h, dir, nfsproto.OpLink)
+	defer r.free()
+	r.onlyOnce(entryScope(dir, name))
+	r.args.String(name)
+	return c.doWithTwo(ctx, r, nfsproto.OpLink)
 }
 
 func (c *v4) rename(ctx context.Context, fromDir handle, from string, toDir handle, to string) error {
-	return c.withTwoFiles(ctx, opRename, fromDir, toDir, from, to)
+	r := c.beginWithTwo(fromDir, toDir, nfsproto.OpRename)
+	defer r.free()
+	r.onlyOnce(entryScope(fromDir, from), entryScope(toDir, to))
+	r.args.String(from)
+	r.args.String(to)
+	return c.doWithTwo(ctx, r, nfsproto.OpRename)
 }
 
-// withTwoFiles runs an operation that takes the saved handle and the current one.
-func (c *v4) withTwoFiles(ctx context.Context, op uint32, saved, current handle, names ...string) error {
-	r := c.begin(saved, opSaveFH)
-	defer r.free()
-	r.putOp(opPutFH)
+// beginWithTwo is begin for an operation that takes the saved handle and the current one.
+func (c *v4) beginWithTwo(saved, current handle, op uint32) *request {
+	r := c.begin(saved, nfsproto.OpSaveFH)
+	r.putOp(nfsproto.OpPutFH)
 	r.putHandle(current)
 	r.putOp(op)
-	r.onlyOnce(entryScope(current, names[len(names)-1]))
-	if op == opRename {
-		r.touches[1] = entryScope(saved, names[0])
-	}
-	for _, name := range names {
-		r.putString(name)
-	}
-	if err := c.do(ctx, r, opSaveFH); err != nil {
-		return err
-	}
-	r.result(opPutFH)
-	r.result(op)
-	return r.err
+	return r
 }
 
-func (c *v4) read(ctx context.Context, h handle, offset int64, buf []byte) (n int, eof bool, err error) {
-	r := c.begin(h, opRead)
-	defer r.free()
-	r.putAnonymous()
-	r.putUint64(uint64(offset))
-	r.putWords(uint32(len(buf)))
-	r.expectData(buf)
-	if err := c.do(ctx, r, opRead); err != nil {
-		return 0, false, err
-	}
-	eof, n = r.bool(), r.data()
-	return n, eof, r.err
+func (c *v4) doWithTwo(ctx context.Context, r *request, op uint32) error {
+	c.arrive(ctx, r, nil)
+	r.skipResult(nfsproto.OpSaveFH)
+	r.skipResult(nfsproto.OpPutFH)
+	return r.result(op)
 }
 
-func (c *v4) write(ctx context.Context, h handle, offset int64, data []byte, how stability) (written, error) {
-	r := c.begin(h, opWrite)
+func (c *v4) read(ctx context.Context, f fileRef, offset int64, buf []byte) (n int, eof bool, err error) {
+	r := c.begin(f.handle, nfsproto.OpRead)
 	defer r.free()
-	r.changes(byteScope(h, offset, len(data)))
-	r.putAnonymous()
-	r.putUint64(uint64(offset))
-	r.putWords(uint32(how))
+	r.putState(f.state)
+	r.expectData(offset, buf)
+	c.arrive(ctx, r, nil)
+	n, eof = r.readResult()
+	return n, eof, r.err()
+}
+
+func (c *v4) write(ctx context.Context, f fileRef, offset int64, data []byte, how stability) (written, error) {
+	r := c.begin(f.handle, nfsproto.OpWrite)
+	defer r.free()
+	r.sticky = f.handle
+	r.changes(byteScope(f.handle, offset, len(data)))
+	r.putState(f.state)
+	r.args.Uint64(uint64(offset))
+	r.args.Word(uint32(how))
 	r.putData(data)
-	if err := c.do(ctx, r, opWrite); err != nil {
+	if err := c.do(ctx, r, nfsproto.OpWrite); err != nil {
 		return written{}, err
 	}
 	w := r.written()
-	return w, r.err
+	return w, r.err()
 }
 
 func (c *v4) commit(ctx context.Context, h handle) (uint64, error) {
-	r := c.begin(h, opCommit)
+	r := c.begin(h, nfsproto.OpCommit)
 	defer r.free()
-	r.putWords(0, 0, 0) // An offset and a count of 0 mean the whole file.
-	if err := c.do(ctx, r, opCommit); err != nil {
+	r.sticky = h
+	r.args.Words(0, 0, 0) // An offset and a count of 0 mean the whole file.
+	if err := c.do(ctx, r, nfsproto.OpCommit); err != nil {
 		return 0, err
 	}
-	verifier := r.uint64()
-	return verifier, r.err
-}
-
-// keepLease renews the lease, three times in each lease time, until the mount
-// ends. That also finds out about a restart of the server, whose grace time can
-// end once all its clients have come back.
-func (c *v4) keepLease(lease time.Duration) {
-	const usualLease = 90 * time.Second
-	if lease == 0 {
-		lease = usualLease
-	}
-	c.spawn(func() {
-		ticker := time.NewTicker(lease / 3)
-		defer ticker.Stop()
-		for {
-			select {
-			case <-ticker.C:
-				r := c.newSequence()
-				c.send(c.background, r) // After a failure the next tick tries again.
-				r.free()
-			case <-c.background.Done():
-				return
-			}
-		}
-	})
+	verifier := r.verifier()
+	return verifier, r.err()
 }

@@ -269,12 +269,12 @@ func (r *run) cancel(step int) {
 }
 
 // restart checks that a read carries on across a restart, and that data which was
-// not stable is either reported as lost or there.
+// not stable is there all the same.
 func (r *run) restart() {
 	ctx, want := r.t.Context(), Noise(r.MaxIO)
 	f, err := r.fsys.Create(ctx, "unstable")
 	Must(r.t, err)
-	Must(r.t, errOf(f.Write(want)))
+	Must(r.t, errOf(f.WriteAt(want, 0)))
 
 	restarted, read := make(chan struct{}), make(chan error, 1)
 	go func() {
@@ -299,9 +299,8 @@ func (r *run) restart() {
 	Must(r.t, <-read)
 	r.tally["restarts"]++
 
-	if err := f.Close(); errors.Is(err, nfs.ErrDataLost) {
-		r.tally["losses reported"]++
-	} else if got, readErr := r.fsys.ReadFile(ctx, "unstable"); err != nil || !bytes.Equal(got, want) {
+	err = f.Close()
+	if got, readErr := r.fsys.ReadFile(ctx, "unstable"); err != nil || !bytes.Equal(got, want) {
 		r.t.Fatalf("after a restart, Close gave %v and the file has %d of %d bytes: %v", err, len(got), len(want), readErr)
 	}
 }

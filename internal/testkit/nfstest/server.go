@@ -33,19 +33,20 @@ type Status uint32
 
 // The statuses that the server gives, and that tests make it give.
 const (
-	NoEnt    Status = 2
-	IO       Status = 5
-	Access   Status = 13
-	Exist    Status = 17
-	NotDir   Status = 20
-	IsDir    Status = 21
-	Inval    Status = 22
-	NoSpace  Status = 28
-	NotEmpty Status = 66
-	Stale    Status = 70
-	NotSupp  Status = 10004
-	Delay    Status = 10008
-	Grace    Status = 10013
+	NoEnt        Status = 2
+	IO           Status = 5
+	Access       Status = 13
+	Exist        Status = 17
+	NotDir       Status = 20
+	IsDir        Status = 21
+	Inval        Status = 22
+	NoSpace      Status = 28
+	NotEmpty     Status = 66
+	Stale        Status = 70
+	NotSupp      Status = 10004
+	Delay        Status = 10008
+	Grace        Status = 10013
+	ConnNotBound Status = 10055
 
 	// ProcUnavail is no NFS status: it makes version 3 lack the procedure.
 	ProcUnavail Status = 1 << 31
@@ -55,7 +56,8 @@ const (
 type Faults struct {
 	// Before runs ahead of the nth operation of a name, such as "READ", counted
 	// from 1. It returns a status to fail the operation with, or 0. It may block,
-	// and may use the Server. Version 4.1's OPEN is called "CREATE".
+	// and may use the Server. Version 4.1's OPEN is called "CREATE" if it makes
+	// a file, and its CREATE "MAKE".
 	Before func(op string, n int) Status
 
 	// After is like Before, but runs once the operation has, ahead of its reply.
@@ -96,8 +98,17 @@ type Faults struct {
 	// FreshHandles never gives the same handle twice.
 	FreshHandles bool
 
-	// Flavors is what MNT returns.
+	// Flavors is what MNT and SECINFO return. Version 4.1 refuses the others.
 	Flavors []uint32
+
+	// NoAnonymous refuses the anonymous state ID, and NoGrace every claim after a restart.
+	NoAnonymous, NoGrace bool
+
+	// Slots, unless it is 0, is how many slots a session keeps once it is in use.
+	Slots uint32
+
+	// Verifies refuses a listing's cookie once the directory has changed.
+	Verifies bool
 }
 
 // AnyPath is a [Faults.Mount] that gives the export whatever the path, as go-nfs does.
@@ -126,12 +137,14 @@ type Server struct {
 	clients  map[string]*client
 	sessions map[string]*session
 	lastID   uint64
+	opens    map[string]*open
+	grace    bool // from a restart until the first client has claimed back what it had
 }
 
 // Start serves at a loopback address, over p and over TCP.
 func Start(t testing.TB, p verbs.Provider, host netip.Addr, faults Faults) *Server {
 	t.Helper()
-	s := &Server{faults: faults, calls: map[string]int{}, clients: map[string]*client{}, sessions: map[string]*session{}}
+	s := &Server{faults: faults, calls: map[string]int{}, clients: map[string]*client{}, sessions: map[string]*session{}, opens: map[string]*open{}}
 	s.tree.init(&s.faults)
 	addr := netip.AddrPortFrom(host, 0).String()
 	tcp, err := net.Listen("tcp", addr)
@@ -215,6 +228,8 @@ func (s *Server) Restart() {
 	s.tree.restart()
 	clear(s.clients)
 	clear(s.sessions)
+	s.revoke(nil)
+	s.grace = !s.faults.NoGrace
 }
 
 // Cut ends the connections.
@@ -225,8 +240,8 @@ func (s *Server) Cut() {
 	}
 }
 
-// Calls counts the operations of a name. "MISORDERED" counts the calls that
-// broke the order of their slot.
+// Calls counts the operations of a name. "NFS" counts all calls, and "MISORDERED"
+// those that broke the order of their slot.
 func (s *Server) Calls(op string) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -283,6 +298,8 @@ func (s *Server) ServeRPC(_ context.Context, req *xprt.Request, resp *xprt.Respo
 	defer s.mu.Unlock()
 	if header.Program == nfsProgram {
 		s.cred = parseCred(header.Cred)
+		c.flavor = header.Cred.Flavor
+		s.calls["NFS"]++
 	}
 	stat, low, high := uint32(rpcmsg.Success), cmp.Or(s.faults.Only, 3), cmp.Or(s.faults.Only, 4)
 	switch {

@@ -1,6 +1,7 @@
 package nfstest
 
 import (
+	"archive/tar"
 	"bytes"
 	"errors"
 	"fmt"
@@ -34,7 +35,8 @@ type Target struct {
 	Entries int
 	Fill    func(t *testing.T, dir string, entries int)
 
-	// Lacks names the tests, such as "HardLinks", of what the server cannot do.
+	// Lacks names the tests, such as "HardLinks", of what the server cannot do. It
+	// may also have "4.2", and "LastingHandles" if they go stale when a parent is renamed.
 	Lacks []string
 }
 
@@ -48,7 +50,10 @@ func Run(t *testing.T, target Target) {
 		{"Data", (*suite).data}, {"Flags", (*suite).flags}, {"Concurrent", (*suite).concurrent}, {"Names", (*suite).names},
 		{"Errors", (*suite).errors}, {"Paths", (*suite).paths}, {"Symlinks", (*suite).symlinks}, {"HardLinks", (*suite).hardLinks},
 		{"Modes", (*suite).modes}, {"Times", (*suite).times}, {"Space", (*suite).space}, {"IOFS", (*suite).ioFS},
-		{"Holes", (*suite).holes}, {"LargeDirectory", (*suite).largeDirectory},
+		{"Holes", (*suite).holes}, {"Roots", (*suite).roots}, {"Streams", (*suite).streams}, {"Owners", (*suite).owners},
+		{"SpecialFiles", (*suite).specialFiles}, {"OpenState", (*suite).openState}, {"Locks", (*suite).locks},
+		{"Xattrs", (*suite).xattrs}, {"Sparse", (*suite).sparse},
+		{"LargeDirectory", (*suite).largeDirectory},
 	} {
 		if slices.Contains(target.Lacks, test.name) {
 			continue
@@ -384,4 +389,223 @@ func (s *suite) largeDirectory() {
 	if got := s.list("d"); !slices.Equal(got, want) {
 		s.Errorf("the directory lists %d entries, which are not the %d in it", len(got), len(want))
 	}
+}
+
+func (s *suite) roots() {
+	ctx := s.Context()
+	s.must(s.fsys.MkdirAll(ctx, "a/b/c", 0o777))
+	s.write("a/b/f", "one")
+	s.write("top", "top")
+	root, err := s.fsys.OpenRoot(ctx, "a/b")
+	s.must(err)
+	s.wantError(errOf(root.ReadFile(ctx, "../../top")), fs.ErrPermission)
+	s.wantError(errOf(s.fsys.OpenRoot(ctx, "top")), syscall.ENOTDIR)
+	for e, err := range root.ReadDir(ctx, ".") {
+		s.must(err)
+		if e.IsDir() {
+			inner, err := root.EntryRoot(ctx, e)
+			s.must(err)
+			s.must(inner.WriteFile(ctx, "g", []byte("inner"), 0o666))
+			continue
+		}
+		f, err := root.OpenEntry(ctx, e)
+		s.must(err)
+		if got, err := io.ReadAll(f); err != nil || string(got) != "one" || f.Name() != "f" {
+			s.Errorf("%s has %q: %v", f.Name(), got, err)
+		}
+		s.must(f.Close())
+	}
+	s.wantFile("a/b/c/g", []byte("inner"))
+
+	// No name is stale: another mount moves the directories, and puts new ones in their place.
+	other := s.target.Mount(s.T, s.dir)
+	s.wantFile("a/b/f", []byte("one"))
+	s.must(other.Rename(ctx, "a", "old"))
+	s.must(other.MkdirAll(ctx, "a/b", 0o777))
+	s.must(other.WriteFile(ctx, "a/b/f", []byte("two"), 0o666))
+	s.wantFile("a/b/f", []byte("two"))
+	if slices.Contains(s.target.Lacks, "LastingHandles") {
+		return
+	}
+	if got, err := root.ReadFile(ctx, "f"); err != nil || string(got) != "one" {
+		s.Errorf("the Root of the renamed directory has %q: %v", got, err)
+	}
+}
+
+// streams writes and reads in small pieces, through two Files of one mount.
+func (s *suite) streams() {
+	data := Noise(s.target.Large)
+	w, r := s.open("f", os.O_WRONLY|os.O_CREATE), s.open("f", os.O_RDONLY)
+	for piece := range slices.Chunk(data, 3001) {
+		s.must(errOf(w.Write(piece)))
+	}
+	if size := s.stat("f").Size(); size != int64(len(data)) {
+		s.Errorf("the file has %d of the %d bytes that were written", size, len(data))
+	}
+	got := make([]byte, len(data))
+	for piece := range slices.Chunk(got[:len(got)/2], 4096) {
+		s.must(errOf(io.ReadFull(r, piece)))
+	}
+	// This lies in what has been read ahead.
+	copy(data[len(got)/2+10:], "changed")
+	s.must(errOf(w.Seek(int64(len(got)/2+10), io.SeekStart)))
+	s.must(errOf(w.Write([]byte("changed"))))
+	if _, err := io.ReadFull(r, got[len(got)/2:]); err != nil || !bytes.Equal(got, data) {
+		s.Errorf("the reader has other bytes than were written: %v", err)
+	}
+	s.must(w.Close())
+
+	other, err := s.target.Mount(s.T, s.dir).OpenFile(s.Context(), "f", os.O_WRONLY|os.O_APPEND, 0)
+	s.must(err)
+	s.must(errors.Join(errOf(other.Write([]byte("more"))), other.Close()))
+	if rest, err := io.ReadAll(r); err != nil || string(rest) != "more" {
+		s.Errorf("past the old end there is %q: %v", rest, err)
+	}
+	s.must(r.Close())
+}
+
+func (s *suite) owners() {
+	ctx := s.Context()
+	f := s.open("f", os.O_WRONLY|os.O_CREATE)
+	s.must(errOf(f.Write([]byte("data"))))
+	mtime := time.Unix(1_500_000_000, 0)
+	s.must(errors.Join(f.Chown(1234, 5678), f.Chmod(fs.ModeSetuid|0o755), f.Chtimes(mtime, mtime), f.Close()))
+	s.must(s.fsys.Symlink(ctx, "f", "link"))
+	s.must(s.fsys.Lchown(ctx, "link", 7, 8))
+	s.must(s.fsys.Lchown(ctx, "link", -1, 9))
+	s.must(s.fsys.Lchtimes(ctx, "link", mtime, mtime.Add(time.Hour)))
+	for name, want := range map[string]string{"f": "1234:5678 4755 1500000000", "link": "7:9 777 1500003600"} {
+		h, err := tar.FileInfoHeader(s.stat(name), "")
+		s.must(err)
+		if got := fmt.Sprintf("%d:%d %o %d", h.Uid, h.Gid, h.Mode, h.ModTime.Unix()); got != want {
+			s.Errorf("%s is %s; want %s", name, got, want)
+		}
+	}
+}
+
+func (s *suite) specialFiles() {
+	for name, mode := range map[string]fs.FileMode{
+		"pipe": fs.ModeNamedPipe, "socket": fs.ModeSocket, "block": fs.ModeDevice, "char": fs.ModeDevice | fs.ModeCharDevice,
+	} {
+		s.must(s.fsys.Mknod(s.Context(), name, mode|0o660, 240, 300))
+		info := s.stat(name)
+		if attr := nfs.AttrOf(info); info.Mode() != mode|0o640 || mode&fs.ModeDevice != 0 && (attr.Major != 240 || attr.Minor != 300) {
+			s.Errorf("%v, %+v", info, attr)
+		}
+		s.wantError(errOf(s.fsys.ReadFile(s.Context(), name)), fs.ErrInvalid)
+	}
+	s.wantError(s.fsys.Mknod(s.Context(), "regular", 0o600, 0, 0), fs.ErrInvalid)
+}
+
+// openState replaces a file's name under its reader.
+func (s *suite) openState() {
+	if s.fsys.Version() == "3" {
+		s.Skip("the server does not know what is open")
+	}
+	data := Noise(s.target.Large)
+	s.write("latest", string(data))
+	f := s.open("latest", os.O_RDONLY)
+	other := s.target.Mount(s.T, s.dir)
+	s.must(other.WriteFile(s.Context(), "next", []byte("new"), 0o666))
+	s.must(other.Rename(s.Context(), "next", "latest"))
+	if got, err := io.ReadAll(f); err != nil || !bytes.Equal(got, data) {
+		s.Errorf("the reader has %d of %d bytes: %v", len(got), len(data), err)
+	}
+	s.must(f.Close())
+	s.wantFile("latest", []byte("new"))
+}
+
+func (s *suite) locks() {
+	a := s.open("f", os.O_RDWR|os.O_CREATE)
+	if s.fsys.Version() == "3" {
+		s.wantError(a.Lock(nfs.Lock{}), errors.ErrUnsupported)
+		return
+	}
+	b, err := s.target.Mount(s.T, s.dir).OpenFile(s.Context(), "f", os.O_RDWR, 0)
+	s.must(err)
+	try := func(f *nfs.File, l nfs.Lock, want bool) {
+		s.Helper()
+		if got, err := f.TryLock(l); got != want || err != nil {
+			s.Errorf("TryLock of %+v is %v: %v", l, got, err)
+		}
+	}
+	first, second, shared := nfs.Lock{Length: 10}, nfs.Lock{Offset: 10, Length: 10}, nfs.Lock{Offset: 100, Shared: true}
+	try(a, first, true)
+	try(b, nfs.Lock{Offset: 9, Length: 1}, false)
+	try(b, second, true)
+	try(a, shared, true)
+	try(b, shared, true)
+	try(a, nfs.Lock{Offset: 1 << 40, Length: 1}, false)
+	sibling := s.open("f", os.O_RDWR)
+	try(sibling, first, false)
+	s.must(sibling.Close())
+	s.must(errors.Join(b.Unlock(second), b.Unlock(shared)))
+
+	// The waiter finds what was written under the lock.
+	locked := make(chan error, 1)
+	go func() { locked <- b.Lock(nfs.Lock{}) }()
+	s.must(errOf(a.Write([]byte("guarded"))))
+	s.must(a.Close())
+	s.must(<-locked)
+	if got, err := io.ReadAll(b); err != nil || string(got) != "guarded" {
+		s.Errorf("under the lock there is %q: %v", got, err)
+	}
+	s.must(b.Close())
+	reader := s.open("f", os.O_RDONLY)
+	s.wantError(reader.Lock(nfs.Lock{}), syscall.EBADF)
+	try(reader, nfs.Lock{Shared: true}, true)
+	s.must(reader.Close())
+}
+
+func (s *suite) xattrs() {
+	ctx := s.Context()
+	s.write("f", "")
+	if s.fsys.Version() == "3" || slices.Contains(s.target.Lacks, "4.2") {
+		s.wantError(errOf(s.fsys.ListXattrs(ctx, "f")), errors.ErrUnsupported)
+		return
+	}
+	want := map[string][]byte{"user.empty": {}, "user.a": []byte("odd"), "user.long": Noise(3001)}
+	for attr, value := range want {
+		s.must(s.fsys.SetXattr(ctx, "f", attr, []byte("old")))
+		s.must(s.fsys.SetXattr(ctx, "f", attr, value))
+	}
+	attrs, err := s.fsys.ListXattrs(ctx, "f")
+	if s.must(err); len(attrs) != len(want) {
+		s.Errorf("the attributes are %q", attrs)
+	}
+	for _, attr := range attrs {
+		if got, err := s.fsys.GetXattr(ctx, "f", attr); err != nil || !bytes.Equal(got, want[attr]) {
+			s.Errorf("%s is %.20q: %v", attr, got, err)
+		}
+		s.must(s.fsys.RemoveXattr(ctx, "f", attr))
+		s.wantError(errOf(s.fsys.GetXattr(ctx, "f", attr)), nfs.ErrNoXattr)
+	}
+	s.wantError(s.fsys.SetXattr(ctx, "f", "trusted.a", nil), errors.ErrUnsupported)
+}
+
+func (s *suite) sparse() {
+	const part = 256 << 10
+	f := s.open("f", os.O_RDWR|os.O_CREATE)
+	s.must(errOf(f.WriteAt(Noise(3*part), part)))
+	s.must(f.Truncate(5 * part))
+	want := []int64{part, 2 * part, 3 * part, 4 * part}
+	if err := f.PunchHole(2*part, part); s.fsys.Version() == "3" || slices.Contains(s.target.Lacks, "4.2") {
+		s.wantError(err, errors.ErrUnsupported)
+		want = []int64{0, 5 * part}
+	} else {
+		s.must(err)
+	}
+	var got []int64
+	for offset := int64(0); len(got) <= len(want); {
+		start, end, err := f.NextData(offset)
+		if err == io.EOF {
+			break
+		}
+		s.must(err)
+		got, offset = append(got, start, end), end
+	}
+	if !slices.Equal(got, want) {
+		s.Errorf("the data lies between %v; want %v", got, want)
+	}
+	s.must(f.Close())
 }

@@ -10,6 +10,8 @@ import (
 const (
 	typeRegular   = 1
 	typeDirectory = 2
+	typeBlock     = 3
+	typeChar      = 4
 	typeSymlink   = 5
 
 	capacity = 1 << 30 // the size that the file system claims
@@ -32,19 +34,21 @@ type tree struct {
 }
 
 type node struct {
-	id                int
-	kind, mode, links uint32
-	atime, mtime      time.Time
-	data, stable      []byte // or a link's target
-	entries           map[string]*node
+	id                     int
+	kind, mode, links      uint32
+	uid, gid, major, minor uint32
+	opens                  int
+	atime, mtime           time.Time
+	data, stable           []byte // or a link's target
+	entries                map[string]*node
 }
 
 // settable is the attributes that a call sets.
 type settable struct {
-	mode         *uint32
-	size         *uint64
-	atime, mtime *time.Time
-	verifier     uint64 // of an exclusive create, or 0
+	mode, uid, gid *uint32
+	size           *uint64
+	atime, mtime   *time.Time
+	verifier       uint64 // of an exclusive create, or 0
 }
 
 func (t *tree) init(faults *Faults) {
@@ -54,7 +58,7 @@ func (t *tree) init(faults *Faults) {
 }
 
 func (t *tree) newNode(kind uint32) *node {
-	n := &node{id: len(t.nodes), kind: kind, mode: 0o640, links: 1, atime: time.Unix(0, 0)}
+	n := &node{id: len(t.nodes), kind: kind, mode: 0o640, links: 1, uid: UID, gid: GID, atime: time.Unix(0, 0)}
 	if kind == typeDirectory {
 		n.mode, n.entries = 0o755, map[string]*node{}
 	}
@@ -98,7 +102,7 @@ func (t *tree) handle(n *node) string {
 
 func (t *tree) find(handle string) (*node, Status) {
 	var id, boots uint64
-	if _, err := fmt.Sscanf(handle, "%d %d", &id, &boots); err != nil || t.nodes[id].links == 0 || t.faults.Forgetful && boots != t.boots {
+	if _, err := fmt.Sscanf(handle, "%d %d", &id, &boots); err != nil || t.nodes[id].links == 0 && t.nodes[id].opens == 0 || t.faults.Forgetful && boots != t.boots {
 		return nil, Stale
 	}
 	return t.nodes[id], 0
@@ -128,6 +132,26 @@ func (n *node) lookup(name string) (*node, Status) {
 		return nil, NoEnt
 	}
 	return n.entries[name], 0
+}
+
+// lookup4 is lookup with version 4's status for a link.
+func (n *node) lookup4(name string) (*node, Status) {
+	if n.kind == typeSymlink {
+		return nil, symlink
+	}
+	return n.lookup(name)
+}
+
+func (n *node) wantRegular() Status {
+	switch n.kind {
+	case typeRegular:
+		return 0
+	case typeDirectory:
+		return IsDir
+	case typeSymlink:
+		return symlink
+	}
+	return Inval
 }
 
 func (t *tree) make(dir *node, name string, kind uint32, attrs settable) (*node, Status) {
@@ -205,6 +229,12 @@ func (t *tree) set(n *node, attrs settable) {
 	if attrs.mode != nil {
 		n.mode = *attrs.mode
 	}
+	if attrs.uid != nil {
+		n.uid = *attrs.uid
+	}
+	if attrs.gid != nil {
+		n.gid = *attrs.gid
+	}
 	if attrs.size != nil {
 		size := int(*attrs.size)
 		n.data, n.stable = put(n.data, size, nil)[:size], put(n.stable, size, nil)[:size]
@@ -250,10 +280,17 @@ func (t *tree) commit(c *call, n *node) {
 	c.put64(t.boots)
 }
 
-// list appends what follows a listing's verifier, in about size bytes. A cookie
+// list appends a listing from its verifier on, in about size bytes. A cookie
 // is a place in the sorted names, and so is spoilt by a removal.
-func (t *tree) list(c *call, dir *node, cookie uint64, size uint32, putEntry func(name string, cookie uint64, n *node)) {
-	const longestEntry = 512
+func (t *tree) list(c *call, dir *node, cookie, verifier uint64, size uint32, putEntry func(name string, cookie uint64, n *node)) Status {
+	const longestEntry, badCookie = 512, 10003
+	switch {
+	case dir.kind != typeDirectory:
+		return NotDir
+	case t.faults.Verifies && cookie != 0 && verifier != uint64(dir.mtime.Unix()):
+		return badCookie
+	}
+	c.put64(uint64(dir.mtime.Unix()))
 	names := slices.Sorted(maps.Keys(dir.entries))
 	at := int(cookie)
 	if at >= len(names) && t.faults.Circular {
@@ -265,4 +302,5 @@ func (t *tree) list(c *call, dir *node, cookie uint64, size uint32, putEntry fun
 	}
 	c.put(0)
 	c.putBool(at >= len(names) && !t.faults.Circular)
+	return 0
 }

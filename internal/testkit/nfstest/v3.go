@@ -3,7 +3,7 @@ package nfstest
 import "time"
 
 var procedures = map[uint32]string{
-	1: "GETATTR", 2: "SETATTR", 3: "LOOKUP", 4: "ACCESS", 5: "READLINK", 6: "READ", 7: "WRITE", 8: "CREATE", 9: "MKDIR", 10: "SYMLINK",
+	1: "GETATTR", 2: "SETATTR", 3: "LOOKUP", 4: "ACCESS", 5: "READLINK", 6: "READ", 7: "WRITE", 8: "CREATE", 9: "MKDIR", 10: "SYMLINK", 11: "MKNOD",
 	12: "REMOVE", 13: "RMDIR", 14: "RENAME", 15: "LINK", 16: "READDIR", 17: "READDIRPLUS", 18: "FSSTAT", 19: "FSINFO", 21: "COMMIT",
 }
 
@@ -59,7 +59,7 @@ func (t *tree) run3(c *call, op string, n *node) Status {
 	case "COMMIT":
 		c.put(0, 0)
 		t.commit(c, n)
-	case "CREATE", "MKDIR", "SYMLINK":
+	case "CREATE", "MKDIR", "SYMLINK", "MKNOD":
 		return t.make3(c, op, n)
 	case "REMOVE", "RMDIR":
 		name := c.string()
@@ -84,9 +84,9 @@ func (t *tree) run3(c *call, op string, n *node) Status {
 		defer c.put(0, 0, 0)
 		return t.link(n, dir, c.string())
 	case "READDIR", "READDIRPLUS":
-		cookie, _, size := c.uint64(), c.uint64(), c.word()
-		c.put(0, 0, 0)
-		t.list(c, n, cookie, size, func(name string, cookie uint64, e *node) {
+		cookie, verifier, size := c.uint64(), c.uint64(), c.word()
+		c.put(0)
+		return t.list(c, n, cookie, verifier, size, func(name string, cookie uint64, e *node) {
 			c.put64(uint64(e.id))
 			c.putString(name)
 			c.put64(cookie)
@@ -114,18 +114,28 @@ func (t *tree) run3(c *call, op string, n *node) Status {
 
 func (t *tree) make3(c *call, op string, dir *node) Status {
 	name := c.string()
+	kind := map[string]uint32{"CREATE": typeRegular, "MKDIR": typeDirectory, "SYMLINK": typeSymlink}[op]
+	if op == "MKNOD" {
+		kind = c.word()
+	}
 	var attrs settable
 	if op == "CREATE" && c.word() == exclusive { // Any other is taken as guarded.
 		attrs.verifier = c.uint64()
 	} else {
 		attrs = c.sattr3()
 	}
-	n, status := t.make(dir, name, map[string]uint32{"CREATE": typeRegular, "MKDIR": typeDirectory, "SYMLINK": typeSymlink}[op], attrs)
+	if op == "SYMLINK" && attrs.mode == nil { // as on illumos
+		return Inval
+	}
+	n, status := t.make(dir, name, kind, attrs)
 	if status != 0 {
 		return status
 	}
-	if op == "SYMLINK" {
+	switch kind {
+	case typeSymlink:
 		n.data = []byte(c.string())
+	case typeBlock, typeChar:
+		n.major, n.minor = c.word(), c.word()
 	}
 	t.putPostOpHandle(c, n)
 	c.put(0, 0, 0)
@@ -145,8 +155,8 @@ func (n *node) access(want uint32) uint32 {
 }
 
 func (t *tree) putAttr3(c *call, n *node) {
-	c.put(n.kind, n.mode, n.links, UID, GID)
-	c.put64(uint64(len(n.data)), uint64(len(n.data)), 0, 1, uint64(n.id))
+	c.put(n.kind, n.mode, n.links, n.uid, n.gid)
+	c.put64(uint64(len(n.data)), uint64(len(n.data)), uint64(n.major)<<32|uint64(n.minor), 1, uint64(n.id))
 	for _, at := range []time.Time{n.atime, t.mtime(n), n.mtime} {
 		c.put(uint32(at.Unix()), uint32(at.Nanosecond()))
 	}
@@ -165,10 +175,11 @@ func (t *tree) putPostOpHandle(c *call, n *node) {
 }
 
 func (c *call) sattr3() (attrs settable) {
-	if c.word() != 0 {
-		attrs.mode = new(c.word())
+	for _, field := range []**uint32{&attrs.mode, &attrs.uid, &attrs.gid} {
+		if c.word() != 0 {
+			*field = new(c.word())
+		}
 	}
-	c.take(8) // The client sets no owner or group.
 	if c.word() != 0 {
 		attrs.size = new(c.uint64())
 	}

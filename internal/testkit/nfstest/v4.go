@@ -1,9 +1,11 @@
 package nfstest
 
 import (
+	"cmp"
 	"fmt"
 	"math/bits"
 	"slices"
+	"strconv"
 	"time"
 )
 
@@ -14,6 +16,14 @@ const (
 )
 
 const (
+	denied            Status = 10010
+	expired           Status = 10011
+	wrongSec          Status = 10016
+	badStateID        Status = 10025
+	symlink           Status = 10029
+	noGrace           Status = 10033
+	badSlot           Status = 10053
+	tooManyOps        Status = 10070
 	minorVersMismatch Status = 10021
 	staleClientID     Status = 10022
 	badSession        Status = 10052
@@ -23,16 +33,20 @@ const (
 	seqFalseRetry     Status = 10076
 )
 
+const maxOps = 16
+
 var operations = map[uint32]string{
-	3: "ACCESS", 4: "CLOSE", 5: "COMMIT", 6: "MAKE", 9: "GETATTR", 10: "GETFH", 11: "LINK", 15: "LOOKUP", 18: "CREATE", 22: "PUTFH",
+	3: "ACCESS", 4: "CLOSE", 5: "COMMIT", 6: "MAKE", 9: "GETATTR", 10: "GETFH", 11: "LINK", 15: "LOOKUP", 18: "OPEN", 22: "PUTFH",
+	12: "LOCK", 14: "LOCKU", 33: "SECINFO", 41: "BIND_CONN_TO_SESSION", 45: "FREE_STATEID",
 	24: "PUTROOTFH", 25: "READ", 26: "READDIR", 27: "READLINK", 28: "REMOVE", 29: "RENAME", 32: "SAVEFH", 34: "SETATTR", 38: "WRITE",
 	42: "EXCHANGE_ID", 43: "CREATE_SESSION", 44: "DESTROY_SESSION", 53: "SEQUENCE", 57: "DESTROY_CLIENTID", 58: "RECLAIM_COMPLETE",
 }
 
 type client struct {
-	id        uint64
-	session   string
-	reclaimed bool
+	id                 uint64
+	session            string
+	verifier           string
+	reclaimed, expired bool
 }
 
 type session struct {
@@ -56,6 +70,7 @@ type compound struct {
 	keep           bool
 	replay         []byte
 	current, saved *node
+	opened         *open
 }
 
 // serve4 answers a COMPOUND (RFC 8881).
@@ -73,9 +88,13 @@ func (s *Server) serve4(call *call) {
 		code := c.word()
 		c.put(code)
 		setOpStatus := c.reserve()
-		if status = s.before(operations[code]); status == 0 {
-			status = s.run4(c, operations[code])
-			s.after(operations[code])
+		op := operations[code]
+		if op == "OPEN" && opCreates(*call) {
+			op = "CREATE"
+		}
+		if status = s.before(op); status == 0 {
+			status = s.run4(c, op)
+			s.after(op)
 		}
 		if c.replay != nil {
 			c.resp.Msg = append(c.resp.Msg[:start], c.replay...)
@@ -96,40 +115,78 @@ func (s *Server) serve4(call *call) {
 func (s *Server) run4(c *compound, op string) Status {
 	switch op {
 	case "EXCHANGE_ID":
-		c.take(8)
-		name := c.string()
-		if old := s.clients[name]; old != nil {
-			delete(s.sessions, old.session)
-		}
-		s.lastID++
-		s.clients[name] = &client{id: s.lastID}
-		c.put64(s.lastID)
-		c.put(1, 0x10000, 0, 0, 0, 0, 0, 0)
+		s.exchangeID(c)
 	case "CREATE_SESSION":
 		_, owner := s.client(c.uint64())
 		if owner == nil {
 			return staleClientID
 		}
-		owner.session = fmt.Sprintf("%016d", owner.id)
+		delete(s.sessions, owner.session)
+		s.lastID++
+		owner.session = fmt.Sprintf("%016d", s.lastID)
 		s.sessions[owner.session] = &session{client: owner}
 		c.resp.Msg = append(c.resp.Msg, owner.session...)
-		c.put(1, 0, 0, 1<<20, 1<<20, 2048, 8, Slots, 0, 0, 4096, 4096, 0, 2, 1, 0)
+		c.put(1, 0, 0, 1<<20, 1<<20, 2048, maxOps, Slots, 0, 0, 4096, 4096, 0, 2, 1, 0)
 	case "DESTROY_SESSION":
 		delete(s.sessions, string(c.take(16)))
 	case "DESTROY_CLIENTID":
 		name, owner := s.client(c.uint64())
-		if owner != nil && s.sessions[owner.session] != nil {
+		if owner != nil && (s.sessions[owner.session] != nil || s.hasOpens(owner)) {
 			return clientIDBusy
 		}
 		delete(s.clients, name)
 	case "SEQUENCE":
 		return s.sequence(c)
 	case "RECLAIM_COMPLETE":
-		c.session.client.reclaimed = true
+		c.session.client.reclaimed, s.grace = true, false
+	case "BIND_CONN_TO_SESSION", "FREE_STATEID": // The client reads no result.
+	case "OPEN", "CREATE":
+		return s.open(c)
+	case "LOCK", "LOCKU":
+		return s.lock(c, op)
+	case "CLOSE":
+		c.word()
+		o, _ := s.state(c)
+		if o == nil {
+			return badStateID
+		}
+		s.closeFile(o)
+		c.put(0, 0, 0, 0)
+	case "READ", "WRITE", "SETATTR":
+		if _, status := s.state(c); status != 0 && (op != "SETATTR" || c.args[7]&0x10 != 0) { // It sets the size.
+			return status
+		}
+		return s.tree.run4(c, op)
 	default:
 		return s.tree.run4(c, op)
 	}
 	return 0
+}
+
+func (s *Server) exchangeID(c *compound) {
+	const nonPNFS, confirmed = 0x10000, 0x80000000
+	verifier, name, flags := string(c.take(8)), c.string(), uint32(nonPNFS|confirmed)
+	if old := s.clients[name]; old == nil || old.verifier != verifier {
+		if old != nil {
+			delete(s.sessions, old.session)
+			s.revoke(old)
+		}
+		s.lastID++
+		s.clients[name], flags = &client{id: s.lastID, verifier: verifier}, nonPNFS
+	}
+	c.put64(s.clients[name].id)
+	c.put(1, flags, 0, 0, 0)
+	c.putString(s.Addr.String()) // the server's owner
+	c.put(0, 0)
+}
+
+func (s *Server) hasOpens(c *client) bool {
+	for _, o := range s.opens {
+		if o.client == c {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *Server) client(id uint64) (name string, c *client) {
@@ -147,7 +204,14 @@ func (s *Server) sequence(c *compound) Status {
 	if c.session = s.sessions[string(id)]; c.session == nil {
 		return badSession
 	}
+	slots := cmp.Or(s.faults.Slots, Slots)
 	switch sl := &c.session.slots[slotID]; {
+	case c.session.client.expired:
+		return expired
+	case slotID >= slots:
+		return badSlot
+	case c.ops > maxOps:
+		return tooManyOps
 	case number == sl.number && sl.running:
 		return Delay
 	case number == sl.number && c.ops != sl.ops:
@@ -163,7 +227,7 @@ func (s *Server) sequence(c *compound) Status {
 		c.slot, c.keep = sl, keep
 	}
 	c.resp.Msg = append(c.resp.Msg, id...)
-	c.put(number, slotID, Slots-1, Slots-1, 0)
+	c.put(number, slotID, slots-1, slots-1, 0)
 	return 0
 }
 
@@ -183,11 +247,16 @@ func (t *tree) run4(c *compound, op string) (status Status) {
 	case "GETFH":
 		c.putString(t.handle(n))
 	case "LOOKUP":
-		c.current, status = n.lookup(c.string())
+		c.current, status = n.lookup4(c.string())
+		if flavors := t.faults.Flavors; c.current == t.export && flavors != nil && !slices.Contains(flavors, c.flavor) {
+			return wrongSec
+		}
+	case "SECINFO":
+		c.put(uint32(len(t.faults.Flavors)))
+		c.put(t.faults.Flavors...)
 	case "GETATTR":
 		t.putAttr4(c.call, n, c.bitmap())
 	case "SETATTR":
-		c.take(16)
 		t.set(n, c.fattr4())
 		c.put(0)
 	case "ACCESS":
@@ -196,26 +265,28 @@ func (t *tree) run4(c *compound, op string) (status Status) {
 	case "READLINK":
 		c.putString(string(n.data))
 	case "READ":
-		c.take(16)
+		if status := n.wantRegular(); status != 0 {
+			return status
+		}
 		data, eof := t.read(n, c.uint64(), c.word())
 		c.putBool(eof)
 		c.putData(data)
 	case "WRITE":
-		c.take(16)
 		t.write(c.call, n, c.uint64(), c.word(), c.data())
 	case "COMMIT":
+		c.take(12)
 		t.commit(c.call, n)
-	case "CREATE":
-		return t.open(c)
-	case "CLOSE":
-		c.put(0, 0, 0, 0)
 	case "MAKE":
 		kind, target := c.word(), ""
-		if kind == typeSymlink {
+		var major, minor uint32
+		switch kind {
+		case typeSymlink:
 			target = c.string()
+		case typeBlock, typeChar:
+			major, minor = c.word(), c.word()
 		}
 		c.current, status = t.make(n, c.string(), kind, c.fattr4())
-		c.current.data = []byte(target)
+		c.current.data, c.current.major, c.current.minor = []byte(target), major, minor
 		putChangeInfo()
 		c.put(0)
 	case "REMOVE":
@@ -229,34 +300,14 @@ func (t *tree) run4(c *compound, op string) (status Status) {
 		status = t.link(c.saved, n, c.string())
 		putChangeInfo()
 	case "READDIR":
-		cookie, _, _, size, mask := c.uint64(), c.uint64(), c.word(), c.word(), c.bitmap()
-		c.put64(0)
-		t.list(c.call, n, cookie, size, func(name string, cookie uint64, e *node) {
+		cookie, verifier, _, size, mask := c.uint64(), c.uint64(), c.word(), c.word(), c.bitmap()
+		return t.list(c.call, n, cookie, verifier, size, func(name string, cookie uint64, e *node) {
 			c.put64(cookie)
 			c.putString(name)
 			t.putAttr4(c.call, e, mask)
 		})
 	default:
 		return NotSupp
-	}
-	return status
-}
-
-func (t *tree) open(c *compound) (status Status) {
-	if !c.session.client.reclaimed {
-		return Grace
-	}
-	c.take(20)
-	c.string() // the owner
-	c.take(4)  // Every OPEN is taken as a create.
-	var verifier uint64
-	if c.word() >= exclusive {
-		verifier = c.uint64()
-	}
-	attrs, _, name := c.fattr4(), c.word(), c.string()
-	attrs.verifier = verifier
-	if c.current, status = t.make(c.current, name, typeRegular, attrs); status == 0 {
-		c.put(1, 2, 3, 4, 0, 0, 0, 0, 0, 0, 0, 3, 0) // a state ID, no change or flags or attributes, and a delegation not wanted
 	}
 	return status
 }
@@ -276,6 +327,9 @@ func (c *call) fattr4() (attrs settable) {
 			attrs.size = new(c.uint64())
 		case 33:
 			attrs.mode = new(c.word())
+		case 36, 37:
+			id, _ := strconv.ParseUint(c.string(), 10, 32) // A name is taken as root.
+			*map[int]**uint32{36: &attrs.uid, 37: &attrs.gid}[number] = new(uint32(id))
 		default:
 			at := time.Now()
 			if c.word() != 0 {
@@ -291,7 +345,7 @@ func (c *call) fattr4() (attrs settable) {
 func (t *tree) putAttr4(c *call, n *node, mask uint64) {
 	words := map[int]uint32{1: n.kind, 10: uint32(Lease.Seconds()), 11: 0, 33: n.mode, 35: n.links}
 	size := uint64(len(n.data))
-	longs := map[int]uint64{4: size, 20: uint64(n.id), 41: 0, 22: 500, 23: 1000, 30: BlockSize, 31: BlockSize, 42: capacity / 4, 43: capacity / 2, 44: capacity, 45: size}
+	longs := map[int]uint64{4: size, 20: uint64(n.id), 41: uint64(n.major)<<32 | uint64(n.minor), 22: 500, 23: 1000, 30: BlockSize, 31: BlockSize, 42: capacity / 4, 43: capacity / 2, 44: capacity, 45: size}
 	times := map[int]time.Time{47: n.atime, 52: n.mtime, 53: t.mtime(n)}
 	c.put(2, uint32(mask), uint32(mask>>32))
 	setLength, start := c.reserve(), len(c.resp.Msg)
@@ -307,7 +361,7 @@ func (t *tree) putAttr4(c *call, n *node, mask uint64) {
 			c.put64(uint64(at.Unix()))
 			c.put(uint32(at.Nanosecond()))
 		} else {
-			c.putString(map[int]string{36: "1000", 37: "100"}[number])
+			c.putString(map[int]string{19: t.handle(n), 36: fmt.Sprint(n.uid), 37: fmt.Sprint(n.gid)}[number])
 		}
 	}
 	setLength(uint32(len(c.resp.Msg) - start))

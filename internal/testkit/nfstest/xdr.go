@@ -10,9 +10,10 @@ import (
 // A call decodes arguments and encodes results. Arguments that are cut short make
 // it panic, which the client gets as SYSTEM_ERR.
 type call struct {
-	req  *xprt.Request
-	resp *xprt.Response
-	args []byte
+	req    *xprt.Request
+	resp   *xprt.Response
+	args   []byte
+	flavor uint32 // of the credential
 }
 
 func (c *call) take(n int) []byte {

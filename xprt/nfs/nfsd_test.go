@@ -1,0 +1,170 @@
+package nfs_test
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/nfs"
+	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
+)
+
+// A served is a local directory behind package nfsd, on TCP.
+type served struct {
+	dir, state string
+	port       uint16
+}
+
+func startNFSD(t *testing.T) *served {
+	s := newServed(t)
+	s.listen(t, "127.0.0.1", s.server(t))
+	return s
+}
+
+func newServed(t *testing.T) *served {
+	if runtime.GOOS != "linux" {
+		t.Skip("package nfsd serves a directory only on Linux")
+	}
+	return &served{dir: t.TempDir(), state: t.TempDir()}
+}
+
+func (s *served) server(t *testing.T) *nfsd.Server {
+	dir, err := nfsd.OpenDir(s.dir, &nfsd.DirConfig{StateDir: s.state})
+	must(t, err)
+	srv, err := nfsd.New(dir, &nfsd.Config{NoRootSquash: true})
+	must(t, err)
+	t.Cleanup(func() { must(t, errors.Join(srv.Close(), dir.Close())) })
+	return srv
+}
+
+// listen uses the same port on every address.
+func (s *served) listen(t *testing.T, host string, h xprt.Handler) (stop func()) {
+	l, err := net.Listen("tcp", net.JoinHostPort(host, fmt.Sprint(s.port)))
+	must(t, err)
+	s.port = l.Addr().(*net.TCPAddr).AddrPort().Port()
+	srv := &stream.Server{Handler: h}
+	var serving sync.WaitGroup
+	serving.Go(func() { _ = srv.Serve(l) }) // until Close
+	stop = func() { srv.Close(); serving.Wait() }
+	t.Cleanup(stop)
+	return stop
+}
+
+func (s *served) mount(t *testing.T, dir, version string, cfg nfs.Config) *nfs.FS {
+	t.Helper()
+	cfg.DoubtTime = cmp.Or(cfg.DoubtTime, time.Millisecond)
+	fsys, err := nfs.Mount(t.Context(), fmt.Sprintf("nfs://127.0.0.1:%d/%s?tcp&mountport=%[1]d&vers=%[3]s", s.port, dir, version), &cfg)
+	must(t, err)
+	t.Cleanup(func() { fsys.Close() })
+	return fsys
+}
+
+func TestSuiteOnOurServer(t *testing.T) {
+	t.Parallel()
+	eachVersion(t, func(t *testing.T, version string) {
+		s, lacks := startNFSD(t), []string{"LargeDirectory", "Holes", "Xattrs", "Sparse", "SpecialFiles"}
+		if os.Geteuid() != 0 {
+			lacks = append(lacks, "Owners")
+		}
+		nfstest.Run(t, nfstest.Target{
+			Mount: func(t *testing.T, dir string) *nfs.FS { return s.mount(t, dir, version, nfs.Config{}) },
+			Large: 3<<20 + 1, Lacks: lacks,
+		})
+	})
+}
+
+// A tally is a handler that notes who calls.
+type tally struct {
+	xprt.Handler
+	calls, writes atomic.Int32
+	from          sync.Map
+}
+
+func (c *tally) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+	c.calls.Add(1)
+	c.from.Store(req.RemoteAddr.Addr(), true)
+	if len(req.Msg) > 64<<10 {
+		c.writes.Add(1)
+	}
+	c.Handler.ServeRPC(ctx, req, resp)
+}
+
+func TestSeveralAddresses(t *testing.T) {
+	t.Parallel()
+	hosts := []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.MustParseAddr("127.0.0.2")}
+	sources := []netip.Addr{netip.MustParseAddr("127.0.0.3"), netip.MustParseAddr("127.0.0.4")}
+	eachVersion(t, func(t *testing.T, version string) {
+		s := newServed(t)
+		srv := s.server(t)
+		tallies := []*tally{{Handler: srv}, {Handler: srv}}
+		stops := []func(){s.listen(t, "127.0.0.1", tallies[0]), s.listen(t, "127.0.0.2", tallies[1])}
+		fsys := s.mount(t, "", version, nfs.Config{Servers: hosts, Sources: sources, BlockSize: 128 << 10})
+
+		data := nfstest.Noise(2 << 20)
+		f := create(t, fsys)
+		must(t, errOf(f.WriteAt(data[:1<<20], 0)))
+		home := 0
+		if tallies[0].writes.Load() == 0 {
+			home = 1
+		}
+		before := tallies[1-home].calls.Load()
+		for range 10 {
+			must(t, errOf(fsys.Stat(t.Context(), ".")))
+		}
+		if _, paired := tallies[1].from.Load(sources[1]); !paired || tallies[1-home].writes.Load() != 0 || tallies[1-home].calls.Load() < before+4 {
+			t.Errorf("the sources are paired: %v; the file's other address has had %d WRITEs, and %d of 10 Stats",
+				paired, tallies[1-home].writes.Load(), tallies[1-home].calls.Load()-before)
+		}
+
+		stops[home]()
+		must(t, errors.Join(errOf(f.WriteAt(data[1<<20:], 1<<20)), f.Close()))
+		if got, err := os.ReadFile(s.dir + "/f"); err != nil || !bytes.Equal(got, data) || fsys.Rewritten() == 0 {
+			t.Errorf("%d bytes, of which %d were written again: %v", len(got), fsys.Rewritten(), err)
+		}
+
+		back := &tally{Handler: srv}
+		s.listen(t, hosts[home].String(), back)
+		eventually(t, "the address is used again", func() bool {
+			must(t, errOf(fsys.Stat(t.Context(), ".")))
+			return back.calls.Load() > 5
+		})
+	})
+}
+
+// Two test servers that have each been given the same files stand for a cluster's nodes.
+func TestServersThatShareNoSession(t *testing.T) {
+	t.Parallel()
+	s, stops, nodes := newServed(t), map[*rig]func(){}, []*rig{start(t, "", faults{}), start(t, "", faults{})}
+	for i, node := range nodes {
+		node.SetFile("f", nil)
+		stops[node] = s.listen(t, fmt.Sprint("127.0.0.", i+1), node.Server)
+	}
+	cfg := nfs.Config{Servers: []netip.Addr{netip.MustParseAddr("127.0.0.2")}}
+	both := s.mount(t, "export", "", cfg)
+	if must(t, both.Close()); both.Version() != "3" {
+		t.Errorf("version %s, which can use only one of them", both.Version())
+	}
+
+	f := open(t, s.mount(t, "export", "4.1", cfg), os.O_RDWR)
+	must(t, errOf(f.WriteAt([]byte("one"), 0)))
+	if nodes[0].Opens() == 0 {
+		slices.Reverse(nodes)
+	}
+	stops[nodes[0]]()
+	must(t, errors.Join(errOf(f.WriteAt([]byte("two"), 3)), f.Close()))
+	nodes[1].wantStable(t, "f", []byte("onetwo"))
+}

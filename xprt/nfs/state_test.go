@@ -1,0 +1,128 @@
+package nfs_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"runtime"
+	"sync/atomic"
+	"testing"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/xprt/nfs"
+)
+
+func wantLocked(t *testing.T, f *nfs.File, want bool) {
+	t.Helper()
+	if got, err := f.TryLock(nfs.Lock{}); got != want || err != nil {
+		t.Errorf("TryLock is %v: %v", got, err)
+	}
+}
+
+func TestLockIsClaimedBackAfterARestart(t *testing.T) {
+	r := start(t, "4.1", faults{})
+	f := create(t, r.mount(t, nfs.Config{}))
+	must(t, errors.Join(f.Lock(nfs.Lock{Length: 10}), errOf(f.WriteAt([]byte("one"), 0))))
+	for range 2 {
+		r.Restart()
+		must(t, errOf(f.WriteAt([]byte("two"), 3)))
+	}
+	other := open(t, r.mount(t, nfs.Config{}), os.O_RDWR)
+	wantLocked(t, other, false)
+	must(t, f.Unlock(nfs.Lock{Length: 10}))
+	r.wantStable(t, "f", []byte("onetwo"))
+	wantLocked(t, other, true)
+}
+
+// The server forgets what is open, in each of the ways that it can.
+func TestStateThatIsLost(t *testing.T) {
+	for name, lose := range map[string]func(*nfstest.Server){
+		"a restart with no grace time": (*nfstest.Server).Restart,
+		"the lease runs out":           (*nfstest.Server).Expire,
+		"the state is revoked":         (*nfstest.Server).Revoke,
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := start(t, "4.1", faults{NoGrace: true})
+			fsys := r.mount(t, nfs.Config{})
+			locked, plain := create(t, fsys), create(t, fsys)
+			idle, err := fsys.Create(t.Context(), "idle")
+			must(t, errors.Join(err, idle.Lock(nfs.Lock{}), locked.Lock(nfs.Lock{})))
+			lose(r.Server)
+
+			must(t, errors.Join(errOf(plain.WriteAt([]byte("kept"), 0)), plain.Close()))
+			for _, err := range []error{
+				errOf(locked.WriteAt([]byte("unguarded"), 0)), errOf(locked.Write([]byte("unguarded"))), errOf(locked.Read(make([]byte, 1))),
+				locked.Lock(nfs.Lock{}), locked.Close(), idle.Unlock(nfs.Lock{}), idle.Close(),
+			} {
+				wantError(t, err, nfs.ErrLockLost)
+			}
+			r.wantStable(t, "f", []byte("kept"))
+			wantLocked(t, open(t, fsys, os.O_RDWR), true)
+		})
+	}
+}
+
+// Another client may have had the lock since, so the data that it guarded must stay lost.
+func TestDataIsNotWrittenAgainWithoutItsLock(t *testing.T) {
+	r := start(t, "4.1", faults{NoGrace: true})
+	f := create(t, r.mount(t, nfs.Config{}))
+	must(t, errors.Join(f.Lock(nfs.Lock{}), errOf(f.WriteAt([]byte("old"), 0))))
+	r.Restart()
+	r.SetFile("f", []byte("new"))
+	wantError(t, f.Close(), nfs.ErrLockLost, nfs.ErrDataLost)
+	r.wantStable(t, "f", []byte("new"))
+}
+
+// A session that is out of step is replaced, and the client's locks stay.
+func TestLockOutlivesItsSession(t *testing.T) {
+	const misordered = 10063
+	var upset atomic.Bool
+	r := start(t, "4.1", faults{NoGrace: true, Before: func(op string, _ int) nfstest.Status {
+		return map[bool]nfstest.Status{true: misordered}[op == "SEQUENCE" && upset.Swap(false)]
+	}})
+	f := create(t, r.mount(t, nfs.Config{}))
+	must(t, f.Lock(nfs.Lock{}))
+	upset.Store(true)
+	if must(t, errors.Join(errOf(f.Write([]byte("data"))), f.Close())); r.Calls("CREATE_SESSION") != 2 {
+		t.Errorf("%d sessions were made", r.Calls("CREATE_SESSION"))
+	}
+}
+
+func TestCancelledCallsLeaveNothingHeld(t *testing.T) {
+	stuck, release := make(chan struct{}), make(chan struct{})
+	r := start(t, "4.1", faults{After: func(op string, n int) {
+		if (op == "OPEN" || op == "LOCK") && n == 1 {
+			stuck <- struct{}{}
+			<-release
+		}
+	}})
+	cancelled := func(op func(context.Context) error) {
+		ctx, cancel := context.WithCancel(t.Context())
+		go func() { <-stuck; cancel() }()
+		wantError(t, op(ctx), context.Canceled)
+		release <- struct{}{}
+	}
+	r.SetFile("f", nil)
+	fsys := r.mount(t, nfs.Config{})
+	cancelled(func(ctx context.Context) error { return errOf(fsys.Open(ctx, "f")) })
+	eventually(t, "the file is closed", func() bool { return r.Opens() == 0 })
+
+	f := open(t, fsys, os.O_RDWR)
+	cancelled(func(ctx context.Context) error { return f.WithContext(ctx).Lock(nfs.Lock{}) })
+	must(t, open(t, fsys, os.O_RDWR).Lock(nfs.Lock{}))
+}
+
+func TestFilesThatNobodyCloses(t *testing.T) {
+	r := start(t, "4.1", faults{})
+	r.SetFile("f", nil)
+	fsys := r.mount(t, nfs.Config{})
+	kept := open(t, fsys, os.O_RDONLY)
+	for range 20 {
+		open(t, fsys, os.O_RDONLY)
+	}
+	eventually(t, "those that are garbage are closed", func() bool { runtime.GC(); return r.Opens() == 1 })
+	must(t, kept.Lock(nfs.Lock{Shared: true}))
+	if must(t, fsys.Close()); r.Opens()+r.Mounts() != 0 {
+		t.Errorf("the server still has %d opens, and %d clients and sessions", r.Opens(), r.Mounts())
+	}
+}

@@ -327,6 +327,7 @@ func (c *serverCall) seal(p protection, seq, xid uint32, resp *xprt.Response, ap
 		p.service = None
 		m = plain{msg: resp.Msg[:body], body: rpcmsg.MinReplyLen + rpcmsg.Padded(len(header.Verf.Body))}
 	}
+	c.reply.memory = resp.Memory
 	c.reply.seal(p, seq, m, apart, 0, func(b []byte) []byte {
 		return appendWords(p.appendAccepted(b, xid, seq), header.Stat)
 	})

@@ -153,9 +153,25 @@ func (p protection) appendAccepted(b []byte, xid, number uint32) []byte {
 
 // A sealed is a message that is ready for the transport.
 type sealed struct {
-	buf      *record.Buffer
 	msg      []byte
 	payloads []xprt.Payload
+
+	memory xprt.ReplyMemory // the server's, or nil
+	buf    *record.Buffer   // holds msg, unless memory does
+}
+
+// alloc returns an empty buffer with room for size bytes. A long reply's comes from its
+// server's budget if the handler has left room there. If not, it is no longer than what
+// the handler holds of that budget.
+func (s *sealed) alloc(size int) []byte {
+	const long = 16 << 10
+	if s.memory != nil && size > long {
+		if b, err := s.memory.Get(size); err == nil {
+			return b[:0]
+		}
+	}
+	s.buf = record.Get(size)
+	return s.buf.B[:0]
 }
 
 // A plain is a message whose arguments or results, which start at body, are yet to
@@ -182,11 +198,11 @@ func (s *sealed) seal(p protection, seq uint32, m plain, apart bool, grow int, h
 	if apart {
 		copied = rpcmsg.Padded(len(body))
 	}
-	if s.buf == nil {
-		s.buf = record.Get(m.body + grow + p.overhead() + copied)
+	if s.msg == nil {
+		s.msg = s.alloc(m.body + grow + p.overhead() + copied)
 	}
 
-	b := header(s.buf.B[:0])
+	b := header(s.msg[:0])
 	start := len(b) + 4 // of what is signed or encrypted, past its length
 	_, front, back := p.context.Sizes()
 	switch p.service {

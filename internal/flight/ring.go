@@ -98,7 +98,8 @@ func (r *Ring[Record, Completion]) Slow() time.Duration { return r.slow }
 func (r *Ring[Record, Completion]) Add(lane uint16, source Source[Record, Completion], e *Entry, others []Completion) {
 	n := min(len(others), blockRequests)
 	b := r.lockRoom(lane, n)
-	b.slots[b.entries] = slot[Record, Completion]{source, n, *e}
+	s := &b.slots[b.entries]
+	s.source, s.others, s.entry = source, n, *e
 	b.entries++
 	b.taken += copy(b.others[b.taken:], others[:n])
 	b.mu.Unlock()

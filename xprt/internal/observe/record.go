@@ -477,9 +477,9 @@ func (r *Record) End(err error) {
 func (r *Record) end(err error) {
 	o, e := r.o, &r.entry
 	r.mu.Lock()
-	// A small call that succeeds ends straight after its last completion or its
+	// A call that succeeds ends straight after its last completion or its
 	// handler, whose time is exact enough.
-	prompt := err == nil && e.Chunks == 0 && !r.traced && (r.method.Served || e.Send.At != r.latest)
+	prompt := err == nil && !r.traced && (r.method.Served || e.Send.At != r.latest)
 	r.noteEnd(r.clock(!prompt))
 	switch {
 	case err != nil, r.reply.failed, r.resends > 0, r.traced, time.Duration(e.End-e.Start) >= o.slow:

@@ -20,10 +20,13 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
+	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
+	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
@@ -250,6 +253,27 @@ func TestLosslessHoldsBackCallsOverTCP(t *testing.T) {
 		c.Close()
 		if err != nil || hooked != made+1 {
 			t.Errorf("once the hook moves: %v, and it has had %d calls", err, hooked)
+		}
+	})
+}
+
+func TestStatsCountEachSocketDropOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := simnet.New(simnet.Config{Faults: simnet.Faults{Delay: 10 * time.Microsecond}})
+		l, err := xprt.Listen(t.Context(), network.Provider("192.0.2.2", &roce.Config{ReceiveBuffer: 65536}), "192.0.2.2")
+		e := &env{T: t, ctx: t.Context()}
+		e.must(err)
+		server := &xprt.Server{Handler: new(testprog.Handler)}
+		e.runServer(server, func() error { return server.Serve(l) })
+		c, err := xprt.Dial(e.ctx, network.Provider("192.0.2.1", nil), "192.0.2.2", &xprt.Config{Connections: 8})
+		e.must(err)
+		_, err = load.Run(e.ctx, c, load.Config{Procedure: testprog.Sink, Size: 256 << 10, Depth: 16, Count: 32})
+		e.must(err)
+		open, want := server.Stats().SocketDrops, uint64(network.Stats().Overflowed)
+		c.Close()
+		server.Close()
+		if closed := server.Stats().SocketDrops; want == 0 || open != want || closed != want || c.Stats().Retransmits == 0 {
+			t.Errorf("the socket dropped %d packets; the server counted %d, and %d once closed", want, open, closed)
 		}
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
@@ -250,6 +252,78 @@ func TestFailedConnectionHasItsLastCompletions(t *testing.T) {
 	}
 	if len(events) < 3 || !strings.HasPrefix(events[0], "post_send") || events[1] != "wc_receive SUCCESS" || !slices.Contains(events, "wc_receive LOC_LEN_ERR") {
 		t.Errorf("got %q", events)
+	}
+}
+
+func TestKeptCallHasTheRoundTripTime(t *testing.T) {
+	for _, n := range append(networks(), tcpNetwork) {
+		if n.name != "iwarp" && n.name != "tcp" || runtime.GOOS != "linux" {
+			continue
+		}
+		e := newEnv(t, n)
+		recorder := trace.NewRecorder(&trace.RecorderConfig{Slow: time.Millisecond})
+		telemetry := xprt.Telemetry{Recorder: recorder}
+		server, addr := e.serveAt(&xprt.Server{Telemetry: telemetry}, e.host+":0")
+		e.call(e.dial(addr, &xprt.Config{Telemetry: telemetry}), testprog.Sleep, 5)
+		server.Close()
+		calls := slices.DeleteFunc(recorder.Snapshot(), func(r trace.Record) bool { return r.Call == nil })
+		if len(calls) != 2 || calls[0].Call.Network.RoundTrip == 0 || calls[1].Call.Network.RoundTrip == 0 {
+			t.Errorf("%s: got %+v", n.name, calls)
+		}
+	}
+}
+
+func TestStuckHandlerOutlivesItsConnectionInTheRecorder(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		e := &env{T: t, ctx: t.Context(), provider: memlink.New(), host: "127.0.0.1"}
+		recorder, letGo := trace.NewRecorder(nil), make(chan struct{})
+		server := &xprt.Server{Telemetry: xprt.Telemetry{Recorder: recorder}, Handler: xprt.HandlerFunc(func(context.Context, *xprt.Request, *xprt.Response) { <-letGo })}
+		c := e.dial(e.serve(server), nil)
+		e.start(e.ctx, c, null(c))
+		synctest.Wait()
+		c.Close()
+		synctest.Wait()
+		runtime.GC()
+		if hung := recorder.InFlight(); len(hung) != 1 || hung[0].Call.WaitingFor != trace.ForHandler || len(hung[0].Completions) != 1 {
+			t.Errorf("in flight: %+v", hung)
+		}
+		close(letGo)
+		synctest.Wait()
+		if hung := recorder.InFlight(); len(hung) != 0 {
+			t.Errorf("still in flight: %+v", hung)
+		}
+	})
+}
+
+// The calls pass between their connections' Notes, Records and the recorder while it is read.
+func testRecorderIsReadUnderLoad(e *env) {
+	const each = 400
+	recorder := trace.NewRecorder(&trace.RecorderConfig{Slow: 100 * time.Microsecond})
+	telemetry := xprt.Telemetry{Recorder: recorder, Logger: slog.New(slog.DiscardHandler), Durations: new(xprt.Durations)}
+	server := &xprt.Server{Telemetry: telemetry, Credits: 8}
+	c := e.dial(e.serve(server), &xprt.Config{Telemetry: telemetry, Connections: 2})
+	var loads errgroup.Group
+	for _, cfg := range []load.Config{{Async: true}, {Procedure: testprog.Sleep}, {Procedure: testprog.Echo, Size: 9000}} {
+		cfg.Depth, cfg.Count = 8, each
+		loads.Go(func() error {
+			_, err := load.Run(e.ctx, c, cfg)
+			return err
+		})
+	}
+	loaded := make(chan error, 1)
+	go func() { loaded <- loads.Wait() }()
+	for len(loaded) == 0 {
+		for _, r := range recorder.InFlight() {
+			if r.Call.Start == 0 || r.Call.WaitingFor == trace.Ended || r.Call.Method == "" {
+				e.Errorf("in flight: %+v", r.Call)
+			}
+		}
+		runtime.Gosched()
+	}
+	e.must(<-loaded)
+	e.must(server.Shutdown(e.ctx))
+	if calls := slices.DeleteFunc(recorder.Snapshot(), func(r trace.Record) bool { return r.Call == nil }); len(calls) != 2*3*each {
+		e.Errorf("%d calls were recorded", len(calls))
 	}
 }
 

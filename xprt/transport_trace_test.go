@@ -29,6 +29,7 @@ var traceCases = []transportCase{
 	{"FailureIsLogged", testFailureIsLogged},
 	{"RecorderHasEveryCompletion", testRecorderHasEveryCompletion},
 	{"RecorderKeepsWhatStandsOut", testRecorderKeepsWhatStandsOut},
+	{"RecorderIsReadUnderLoad", testRecorderIsReadUnderLoad},
 	{"Propagation", testPropagation},
 }
 

@@ -143,7 +143,7 @@ func put(t *testing.T, g *lab.Guest, env []string, flags ...string) (r report) {
 		t.Fatal(err)
 	}
 	cmd := lab.Command(lab.Build(t, "cmd/rpcping"),
-		append([]string{"nfs", "put", file, g.Addr + ":/export/otlp", "--provider", g.Provider, "--json"}, flags...)...)
+		append([]string{"nfs", "put", file, g.Addr + ":/export/otlp", "--provider", g.Provider, "--vers", "3", "--json"}, flags...)...)
 	cmd.Env = env
 	if out := lab.StartCommand(t, cmd).Success(t); json.Unmarshal([]byte(out), &r) != nil {
 		t.Fatalf("rpcping printed more than its report:\n%s", out)

@@ -20,8 +20,6 @@ func backHeader(xid uint32) rpcrdma.Header {
 	return rpcrdma.Header{XID: xid, Version: rpcrdma.Version, Credits: backCredits, Proc: rpcrdma.ProcMsg}
 }
 
-func hasChunks(h *rpcrdma.Header) bool { return len(h.Reads) > 0 || len(h.Writes) > 0 || h.HasReply }
-
 var errCallbackAbandoned = fmt.Errorf("the client did not answer a cancelled callback within %v", abandonTimeout)
 
 // An outcome is the end of a backchannel call, on its way to the caller.

@@ -639,7 +639,7 @@ func (cc *clientConn) teardown() *clientWork {
 // with the same XID and new chunks (RFC 8167, 5.4).
 func (cc *clientConn) recoverCalls(cause error) {
 	lost := connLost(cause)
-	hopeless := cc.replies == 0 && errors.Is(cause, errNotRPC)
+	hopeless := cc.replies == 0 && isRefusal(cause)
 	if cc.client.ctx.Err() != nil {
 		lost, hopeless = errClientClosed, true
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -37,7 +38,7 @@ const (
 
 	// maxLockedCopy is the most bytes of a call that are copied under the
 	// connection's lock. Dropping the lock for fewer would cost more than it saves.
-	maxLockedCopy = 4096
+	maxLockedCopy = 8192
 
 	// busyCalls is how many calls in flight make a connection busy, for verbs.Caps.BestSend.
 	busyCalls = 4
@@ -65,6 +66,9 @@ var (
 func Dial(ctx context.Context, p verbs.Provider, addr string, cfg *Config) (*Client, error) {
 	if p == nil {
 		return nil, errNoProvider
+	}
+	if cfg != nil && cfg.TLS != nil {
+		return nil, errors.New("xprt: Config.TLS is for DialTCP; on RDMA, give it to the provider, as in iwarp.Config")
 	}
 	d := &rdmaDialer{provider: p}
 	return newClient(ctx, withPort(addr), cfg, observe.Client, d.open)
@@ -108,6 +112,7 @@ func (d *rdmaDialer) open(ctx context.Context, c *Client) (*clientConn, error) {
 		Lent:      w.onLent,
 		LentSize:  max(c.cfg.InlineSize, linuxInline), // Linux's server ignores a smaller size
 	}
+	cfg.ServerName, _, _ = net.SplitHostPort(c.addr) // which has had its port added
 	err := verbs.Dial(ctx, d.provider, d.server.Addr(c.addr), cfg, func(ctx context.Context, qp verbs.QP) error {
 		*w = rdmaWire{cc: c.newConn(), dialer: d, reserved: reserved}
 		w.receiveSize = cfg.LentSize
@@ -198,10 +203,6 @@ func (w *rdmaWire) send(r *rpc) {
 			return
 		}
 	}
-	h := &r.keep().header
-	h.Reset()
-	h.XID, h.Version, h.Credits, h.Proc = r.XID, rpcrdma.Version, uint32(cc.maxCredits), rpcrdma.ProcMsg
-	r.offer.Header = h
 	if cc.calls.Len() > busyCalls {
 		r.offer.BestSend = w.info.Caps.BestSend
 	}
@@ -211,13 +212,14 @@ func (w *rdmaWire) send(r *rpc) {
 	case rpcrdma.MinHeaderLen+r.size.Call > min(w.inlineSend, maxLockedCopy):
 	case !w.chunks.ReplyFitsInline(r.size, len(r.call.Sinks), r.offer.BestSend):
 	default: // The call is small, and there is nothing to do with the lock dropped.
-		if r.note.Traced() {
-			r.note.Mapping()
-		}
-		w.post(r)
+		w.postSmall(r)
 		return
 	}
+	h := &r.keep().header
+	h.Reset()
+	h.XID, h.Version, h.Credits, h.Proc = r.XID, rpcrdma.Version, uint32(cc.maxCredits), rpcrdma.ProcMsg
 	r.note.Mapping()
+	r.offer.Header = h
 	r.owner, r.offer.Conn, r.offer.Hints = w, &w.chunks, verbs.MayCopy|verbs.NoWait
 	switch {
 	case !cc.prepare(r, (*rpc).signAndMarshal):
@@ -227,6 +229,21 @@ func (w *rdmaWire) send(r *rpc) {
 		cc.unlocked++
 		go w.sendSlowly(r)
 	}
+}
+
+// postSmall posts a call that has no chunks.
+func (w *rdmaWire) postSmall(r *rpc) {
+	cc, call := w.cc, r.call
+	if r.note.Traced() {
+		r.note.Mapping()
+	}
+	r.offer.Header = &chunks.None
+	r.note.Sending(w.trace, 0)
+	if err := w.sendSmall(&r.note, r.XID, cc.maxCredits, call.Msg, call.Payloads, r.size.Call, true); err != nil {
+		cc.end(r, nil, err)
+		return
+	}
+	cc.noteSent(r)
 }
 
 // signAndMarshal is a step of prepare. If a buffer cannot be mapped at once, it leaves the
@@ -250,13 +267,13 @@ func (r *rpc) signAndMarshal() error {
 func (w *rdmaWire) sendSlowly(r *rpc) {
 	cc := w.cc
 	var silence policy.Silence
-	for crowded := len(memlockTurn) > 0; ; crowded = true {
-		err := w.marshalInTurn(r, crowded)
+	for again := false; ; again = true {
+		err := r.offer.InTurn(again, func() error { return w.marshal(r) })
 		cc.Lock()
 		switch {
 		case cc.ended(), r.cause != nil:
-		case err != errNoTurn && !errors.Is(err, verbs.ErrWouldBlock):
-		case err != errNoTurn && w.keys == 0 && silence.Observe(time.Now(), cc.replies) > memlockTimeout:
+		case err != chunks.ErrNoTurn && !errors.Is(err, verbs.ErrWouldBlock):
+		case err != chunks.ErrNoTurn && w.keys == 0 && silence.Observe(time.Now(), cc.replies) > memlockTimeout:
 		default:
 			cc.mu.UnlockWithNoWork()
 			continue
@@ -267,33 +284,6 @@ func (w *rdmaWire) sendSlowly(r *rpc) {
 		cc.UnlockAndRun()
 		return
 	}
-}
-
-// memlockTurn is held by the one call that may wait for room under the process's memlock
-// limit. Were there several, each might hold a chunk whose room another's second one needs.
-var memlockTurn = make(chan struct{}, 1)
-
-// turnPatience is how often a call that waits for memlockTurn looks for a cancel.
-const turnPatience = 100 * time.Millisecond
-
-var errNoTurn = errors.New("other calls are waiting for locked memory")
-
-// marshalInTurn is marshal, but leaves nothing mapped if there was no room. If locked memory
-// is known to be short, it waits for memlockTurn first.
-func (w *rdmaWire) marshalInTurn(r *rpc, crowded bool) error {
-	if crowded {
-		select {
-		case memlockTurn <- struct{}{}:
-			defer func() { <-memlockTurn }()
-		case <-time.After(turnPatience):
-			return errNoTurn
-		}
-	}
-	err := w.marshal(r)
-	if errors.Is(err, verbs.ErrWouldBlock) {
-		r.offer.Withdraw()
-	}
-	return err
 }
 
 // marshal chooses and maps a call's chunks. If its Send is large, it also encodes that into
@@ -403,33 +393,6 @@ func (w *rdmaWire) free(r *rpc) {
 	r.owner = nil
 }
 
-// A messageKind is what a message that comes to a client is.
-type messageKind uint8
-
-const (
-	strayMessage messageKind = iota
-	answerMessage
-	callMessage
-)
-
-// kindOf tells a message's direction before its XID is looked up, since each direction
-// has its own XIDs (RFC 8167, 2.4). body is its inline part.
-func kindOf(h *rpcrdma.Header, parseErr error, body []byte) messageKind {
-	switch {
-	case parseErr == nil && h.Proc == rpcrdma.ProcMsg && rpcmsg.Is(body, h.XID, rpcmsg.TypeCall):
-		return callMessage
-	case parseErr == nil && h.Proc == rpcrdma.ProcNoMsg && len(h.Reads) > 0 && h.Reads[0].Position == 0:
-		return callMessage
-	case parseErr == nil:
-		return answerMessage
-	case errors.Is(parseErr, rpcrdma.ErrShort): // RFC 8166, 4.5
-		return strayMessage
-	case h.Proc == rpcrdma.ProcDone: // RFC 8166, 4.6.2
-		return strayMessage
-	}
-	return answerMessage // It fails the call that it names.
-}
-
 // received handles a message, for endpointOwner.
 func (w *rdmaWire) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	cc, h := w.cc, &w.header
@@ -438,18 +401,18 @@ func (w *rdmaWire) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	// Nearly always it is a reply, so it goes straight into one.
 	reply := newReply()
 	reply.inline = append(reply.inline[:0], msg[n:]...)
-	kind := kindOf(h, err, reply.inline)
+	kind := chunks.KindOf(h, err, reply.inline)
 
 	cc.Lock()
 	w.sq.BeginCompletion(wc)
 	kept := false
 	switch r := cc.awaiting(h.XID); {
-	case kind == answerMessage && r != nil:
+	case kind == chunks.Answer && r != nil:
 		kept = w.answer(r, reply, err, wc)
 	case wc.Flags&verbs.WithInv != 0:
 		w.traceAside(wc)
 		w.fail(foreignKey(wc))
-	case kind == callMessage:
+	case kind == chunks.Callback:
 		w.traceAside(wc)
 		w.takeCallback(reply.inline)
 		reply.inline = nil // the handler has it now
@@ -507,6 +470,10 @@ func (w *rdmaWire) answer(r *rpc, reply *Reply, parseErr error, wc *verbs.WC) (k
 func (r *rpc) unmarshal(h *rpcrdma.Header, reply *Reply) (err error) {
 	if h.Proc == rpcrdma.ProcError {
 		return refusal(h)
+	}
+	if len(r.call.Sinks) == 0 && h.Proc == rpcrdma.ProcMsg && !chunks.Any(h) {
+		reply.Msg = reply.inline
+		return nil
 	}
 	if reply.Placed, reply.dirty, err = r.offer.Unmarshal(h, r.call.Sinks, reply.Placed); err != nil {
 		return fmt.Errorf("%w: %w", ErrBadReply, err)
@@ -606,8 +573,8 @@ func (w *rdmaWire) takeCallback(msg []byte) {
 	case w.ended():
 	case cc.backCalls+w.sq.WaitingSends() >= 2*backCredits: // RFC 8167, 4.1
 		w.fail(fmt.Errorf("the server has more backchannel calls in flight than its %d credits", backCredits))
-	case hasChunks(&w.header): // RFC 8167, 5.3
-		h := errorHeader(w.header.XID, rpcrdma.Version, backCredits)
+	case chunks.Any(&w.header): // RFC 8167, 5.3
+		h := chunks.ErrorHeader(w.header.XID, rpcrdma.Version, backCredits)
 		w.sendInline(nil, &h, nil, nil, 0)
 	default:
 		cc.backCalls++
@@ -624,7 +591,7 @@ func (w *rdmaWire) answerCallback(record *observe.Record, resp *Response, size i
 		h.Credits = 1 // It has posted no Receives for more.
 	}
 	if size > int64(w.inlineSend-rpcrdma.MinHeaderLen) {
-		h = errorHeader(h.XID, rpcrdma.Version, backCredits)
+		h = chunks.ErrorHeader(h.XID, rpcrdma.Version, backCredits)
 		w.sendInline(record, &h, nil, nil, 0)
 		return fmt.Errorf("%w: the reply does not fit inline", ErrTooLarge)
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/tlsconf"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
@@ -29,6 +30,12 @@ var (
 	errNotRPC       = fmt.Errorf("%w: it is not an RPC message; is that the port of an ONC RPC server on TCP?", ErrBadReply)
 	errServerHungUp = errors.New("the server closed the connection")
 )
+
+// isRefusal reports whether a connection has ended for a reason that the next would meet too.
+func isRefusal(cause error) bool {
+	op, _ := errors.AsType[*net.OpError](cause)
+	return errors.Is(cause, errNotRPC) || op != nil && op.Op == "remote error" // which is a TLS alert
+}
 
 // A TCPClient is a [Client] from [DialTCP].
 type TCPClient = Client
@@ -53,7 +60,7 @@ func DialTCP(ctx context.Context, dial func(ctx context.Context, addr string) (n
 		if err != nil {
 			return nil, err
 		}
-		return openTCP(c, conn), nil
+		return openTCP(ctx, c, conn)
 	})
 }
 
@@ -62,6 +69,7 @@ type tcpWire struct {
 	cc     *clientConn
 	conn   net.Conn
 	local  netip.AddrPort
+	tls    *tls.ConnectionState
 	socket *tcp.Socket
 	out    tcp.Outbox
 
@@ -71,21 +79,28 @@ type tcpWire struct {
 	unflushed bool
 }
 
-func openTCP(c *Client, conn net.Conn) *clientConn {
-	cc, cfg := c.newConn(), &c.cfg
+func openTCP(ctx context.Context, c *Client, conn net.Conn) (_ *clientConn, err error) {
+	cfg, stream := &c.cfg, conn
 	if probed, ok := conn.(interface {
 		SetKeepAliveConfig(net.KeepAliveConfig) error
 	}); ok {
 		// Some systems lack some of these options, and the connection works without them.
 		_ = probed.SetKeepAliveConfig(net.KeepAliveConfig{Enable: cfg.KeepAlive > 0, Idle: cfg.KeepAlive, Interval: cfg.KeepAlive, Count: 2})
 	}
-	w := &tcpWire{cc: cc, conn: conn, local: tcp.AddrPort(conn.LocalAddr()), socket: tcp.NewSocket(conn), failed: make(chan struct{})}
+	if cfg.TLS != nil {
+		if stream, err = tcp.StartTLS(ctx, conn, tcp.ClientTLS(cfg.TLS, c.addr), cfg.TLSProgram, cfg.TLSVersion); err != nil {
+			return nil, err
+		}
+	}
+	cc := c.newConn()
+	w := &tcpWire{cc: cc, conn: conn, local: tcp.AddrPort(conn.LocalAddr()), failed: make(chan struct{})}
+	w.tls, w.socket = tcp.StateOf(stream), tcp.NewSocket(stream)
 	w.out.Start(w.socket, w.lockAndFail)
 	cc.wire, cc.onStream = w, true
 	cc.port, cc.remote = w.local.Port(), tcp.AddrPort(conn.RemoteAddr())
 	cc.credits, cc.maxCredits = cfg.Credits, cfg.Credits
 	cc.trace = cc.observer.OpenTCP(conn, &cc.mu)
-	return cc
+	return cc, nil
 }
 
 func (w *tcpWire) start() {
@@ -165,7 +180,7 @@ func (w *tcpWire) read() {
 		case err == io.EOF:
 			cause = errServerHungUp
 		case err != nil:
-			cause = err
+			cause = tlsconf.Explain(err)
 		case len(msg.B) < 8 || word(msg.B[4:]) > rpcmsg.TypeReply:
 			cause = errNotRPC
 		case word(msg.B[4:]) == rpcmsg.TypeCall:
@@ -228,7 +243,7 @@ func (w *tcpWire) takeCallback(msg []byte) {
 		return
 	}
 	cc.backCalls++
-	go cc.serveCallback(&Request{Msg: msg, MaxReply: cc.client.cfg.MaxMessage, LocalAddr: w.local, RemoteAddr: cc.remote, TLS: w.tlsState()})
+	go cc.serveCallback(&Request{Msg: msg, MaxReply: cc.client.cfg.MaxMessage, LocalAddr: w.local, RemoteAddr: cc.remote, TLS: w.tls})
 }
 
 // answerCallback waits until the reply has been written, so that a server which does not
@@ -297,11 +312,9 @@ func (w *tcpWire) release(cause error) {
 
 func (w *tcpWire) closePools() {}
 
-func (w *tcpWire) tlsState() *tls.ConnectionState { return nil }
-
 func (w *tcpWire) connInfo(credits int) ConnInfo {
 	stats, _ := packetio.ReadTCPStats(w.conn) // They stay zero where the system cannot tell.
-	info := verbs.Info{LocalAddr: w.local, RemoteAddr: w.cc.remote, TLS: w.tlsState(), Retransmits: stats.Retransmits, RoundTrip: stats.RoundTrip, OutOfOrder: stats.OutOfOrder}
+	info := verbs.Info{LocalAddr: w.local, RemoteAddr: w.cc.remote, TLS: w.tls, Retransmits: stats.Retransmits, RoundTrip: stats.RoundTrip, OutOfOrder: stats.OutOfOrder}
 	return ConnInfo{Verbs: info, Credits: credits}
 }
 

@@ -2,6 +2,7 @@ package xprt
 
 import (
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"math"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
 // Special values of [Config.Reconnects].
@@ -82,6 +84,15 @@ type Config struct {
 	// NoRemoteInvalidation keeps the server from invalidating this side's keys.
 	NoRemoteInvalidation bool
 
+	// TLS makes [DialTCP] ask each connection for RPC with TLS (RFC 9289), and fail
+	// without it. It is always version 1.3, and the server's name defaults to the host
+	// that is dialled. [Dial] refuses it: on RDMA, TLS is the provider's, as in iwarp.Config.
+	TLS *tls.Config
+
+	// TLSProgram and TLSVersion name the program whose NULL procedure asks for TLS. The
+	// default is NFS version 3. This module's servers and Linux's take any.
+	TLSProgram, TLSVersion uint32
+
 	// Backchannel serves the calls that the server makes to this client, such
 	// as NFSv4.1 callbacks. They and their replies must fit inline. Without it
 	// such calls get PROG_UNAVAIL. With it, the client connects again after a loss
@@ -107,6 +118,7 @@ func (c *Config) withDefaults() (Config, error) {
 	if c != nil {
 		cfg = *c
 	}
+	cfg.TLSProgram, cfg.TLSVersion = cmp.Or(cfg.TLSProgram, nfsproto.ProgramNFS), cmp.Or(cfg.TLSVersion, 3)
 	cfg.KeepAlive = cmp.Or(cfg.KeepAlive, defaultKeepAlive)
 	cfg.CancelGrace = cmp.Or(cfg.CancelGrace, 100*time.Millisecond)
 	return cfg, errors.Join(

@@ -13,6 +13,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/sendq"
 )
@@ -177,6 +178,32 @@ func (e *endpoint) newSend(record *observe.Record, h *rpcrdma.Header, msg []byte
 	return send, nil
 }
 
+// sendSmall sends a call or a reply of that whole size, for which no chunks were offered.
+// call is as in sendq.Request.
+func (e *endpoint) sendSmall(note *observe.Note, xid uint32, credits int, msg []byte, payloads []Payload, size int, call bool) (err error) {
+	size += rpcrdma.MinHeaderLen + e.trailerLen
+	var send *sendq.Request
+	b := e.sq.Bundled(size, note, call)
+	if b == nil {
+		if send, b, err = e.sq.NewSend(size); err != nil {
+			return err
+		}
+	}
+	b = chunks.AppendNone(b, xid, credits)
+	if len(payloads) == 0 {
+		b = append(b, msg...)
+	} else {
+		b = rpcmsg.AppendWhole(b, msg, payloads)
+	}
+	e.appendTrailer(b, note.Record)
+	if send != nil {
+		send.Call = call
+		e.sq.Push(send, note.Pushing(&send.Trace, send.CID))
+		e.sq.Post()
+	}
+	return nil
+}
+
 // appendTrailer ends a Send with its call's trace context, if the peer expects that.
 func (e *endpoint) appendTrailer(send []byte, record *observe.Record) []byte {
 	if e.trailerLen == 0 {
@@ -200,16 +227,6 @@ func (e *endpoint) sendInline(record *observe.Record, h *rpcrdma.Header, msg []b
 		e.sq.Push(send, record)
 		e.sq.Post()
 	}
-}
-
-// errorHeader is the RDMA_ERROR that answers a call with that XID and version
-// (RFC 8166, 4.5.1 and 4.5.2).
-func errorHeader(xid, version uint32, credits int) rpcrdma.Header {
-	h := rpcrdma.Header{XID: xid, Version: version, Credits: uint32(credits), Proc: rpcrdma.ProcError, Code: rpcrdma.CodeChunk}
-	if version != rpcrdma.Version {
-		h.Code, h.VersionLow, h.VersionHigh = rpcrdma.CodeVers, rpcrdma.Version, rpcrdma.Version
-	}
-	return h
 }
 
 // fail ends the connection. supervise's caller then cleans up.

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"net"
+
+	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
 // Errors to test for with [errors.Is]. A call on a closed client, or one that
@@ -41,6 +43,9 @@ var (
 	// ErrOverloaded says that Start refused a call, because [Config.MaxWaiting]
 	// calls were waiting already.
 	ErrOverloaded = errors.New("the client is overloaded")
+
+	// ErrNoTLS says that a server did not accept the request for [Config.TLS].
+	ErrNoTLS = tcp.ErrNoTLS
 
 	// ErrServerClosed is what Serve returns after Shutdown or Close.
 	ErrServerClosed = errors.New("xprt: server closed")

@@ -1,7 +1,9 @@
 package xprt_test
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -16,12 +18,14 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/authority"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/rxewindows"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
+	"github.com/xprtrdma/xprtrdma/verbs/shm"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
@@ -36,13 +40,14 @@ const patience = 2 * time.Minute
 type network struct {
 	name string
 	open func(tiny bool) (p verbs.Provider, host string)
+	tls  *tls.Config // of both ends, on TCP
 }
 
 // networks lists the software providers, or with XPRTRDMA_TEST_IBV set to an
 // address of an RDMA device, only that device.
 func networks() []network {
 	if host := os.Getenv("XPRTRDMA_TEST_IBV"); host != "" {
-		return []network{{"ibv", func(bool) (verbs.Provider, string) {
+		return []network{{name: "ibv", open: func(bool) (verbs.Provider, string) {
 			p := ibv.New(nil)
 			if os.Getenv("XPRTRDMA_TEST_IBV_MODE") == "windows" {
 				rxewindows.Allow(p)
@@ -57,13 +62,14 @@ func networks() []network {
 		return 0
 	}
 	all := []network{
-		{"memlink", func(bool) (verbs.Provider, string) { return memlink.New(), "127.0.0.1" }},
-		{"iwarp", func(tiny bool) (verbs.Provider, string) {
+		{name: "memlink", open: func(bool) (verbs.Provider, string) { return memlink.New(), "127.0.0.1" }},
+		{name: "iwarp", open: func(tiny bool) (verbs.Provider, string) {
 			return iwarp.New(&iwarp.Config{SocketBuffer: size(tiny, 4096)}), "127.0.0.1"
 		}},
 	}
 	if runtime.GOOS == "linux" {
-		all = append(all, network{"roce", func(tiny bool) (verbs.Provider, string) {
+		all = append(all, network{name: "shm", open: func(bool) (verbs.Provider, string) { return shm.New(nil), "127.0.0.1" }})
+		all = append(all, network{name: "roce", open: func(tiny bool) (verbs.Provider, string) {
 			return roce.New(&roce.Config{ReceiveBuffer: size(tiny, 32<<10)}), loopback.Addr().String()
 		}})
 	}
@@ -90,21 +96,26 @@ func TestTransport(t *testing.T) {
 
 // TestTransportOnTCP runs the cases that do not look at chunks, grants or completions.
 func TestTransportOnTCP(t *testing.T) {
-	for _, c := range everyWireCases {
-		t.Run(c.name, func(t *testing.T) { c.run(newEnv(t, tcpNetwork)) })
+	ca := authority.New(t)
+	secure := tcpNetwork
+	secure.name, secure.tls = "tls", &tls.Config{RootCAs: ca.Pool, Certificates: ca.Issue("127.0.0.1")}
+	for _, n := range []network{tcpNetwork, secure} {
+		for _, c := range everyWireCases {
+			t.Run(n.name+"/"+c.name, func(t *testing.T) { c.run(newEnv(t, n)) })
+		}
 	}
 }
 
-var tcpNetwork = network{"tcp", func(bool) (verbs.Provider, string) { return nil, "127.0.0.1" }}
+var tcpNetwork = network{name: "tcp", open: func(bool) (verbs.Provider, string) { return nil, "127.0.0.1" }}
 
-func (e *env) onTCP() bool { return e.network.name == "tcp" }
+func (e *env) onTCP() bool { return e.provider == nil }
 
 // serveTCP starts a stream.Server with those settings of s that it has too.
 func (e *env) serveTCP(s *xprt.Server, addr string) (*stream.Server, string) {
 	e.Helper()
 	l, err := net.Listen("tcp", addr)
 	e.must(err)
-	server := &stream.Server{Handler: s.Handler, MaxCalls: s.Credits, MaxMessage: s.MaxMessage, Telemetry: s.Telemetry}
+	server := &stream.Server{Handler: s.Handler, MaxCalls: s.Credits, MaxMessage: s.MaxMessage, Telemetry: s.Telemetry, TLS: e.network.tls}
 	e.runServer(server, func() error { return server.Serve(l) })
 	return server, l.Addr().String()
 }
@@ -195,7 +206,9 @@ func (e *env) dial(addr string, cfg *xprt.Config) *xprt.Client {
 		err error
 	)
 	if e.onTCP() {
-		c, err = xprt.DialTCP(e.ctx, nil, addr, cfg)
+		settings := *cmp.Or(cfg, new(xprt.Config))
+		settings.TLS = e.network.tls
+		c, err = xprt.DialTCP(e.ctx, nil, addr, &settings)
 	} else {
 		c, err = xprt.Dial(e.ctx, e.provider, addr, cfg)
 	}

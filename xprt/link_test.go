@@ -16,7 +16,7 @@ import (
 )
 
 func onIWARP(t *testing.T) *env {
-	return newEnv(t, network{"iwarp", func(bool) (verbs.Provider, string) { return iwarp.New(nil), "127.0.0.1" }})
+	return newEnv(t, network{name: "iwarp", open: func(bool) (verbs.Provider, string) { return iwarp.New(nil), "127.0.0.1" }})
 }
 
 // A link is a TCP proxy that can fail.

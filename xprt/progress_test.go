@@ -482,7 +482,7 @@ func TestErrorsSayWhatWasAwaited(t *testing.T) {
 
 // On a NIC a Map can take milliseconds.
 func TestSlowMapHoldsUpNobody(t *testing.T) {
-	e := newEnv(t, network{"memlink", func(bool) (verbs.Provider, string) { return memlink.New(), "127.0.0.1" }})
+	e := newEnv(t, network{name: "memlink", open: func(bool) (verbs.Provider, string) { return memlink.New(), "127.0.0.1" }})
 	addr := e.serve(&xprt.Server{})
 	entered, proceed := make(chan struct{}), make(chan struct{})
 	var maps atomic.Int32

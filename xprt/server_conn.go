@@ -10,11 +10,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/bufpool"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/chunks"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
@@ -250,7 +250,7 @@ func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	msg, trailer := c.trace.CutTrailer(msg)
 	n, err := h.Parse(msg, c.server.limits.maxSegments)
 	body := msg[n:]
-	if err == nil && answersBackchannel(h, body) {
+	if err == nil && chunks.AnswersCallback(h, body) {
 		c.mu.Lock()
 		c.backchannelReply(h, body, wc)
 		c.repost(wr)
@@ -295,13 +295,6 @@ func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 	call.reserve()
 }
 
-// answersBackchannel reports whether a message is the client's answer to a call
-// of the server's. Only the RPC message's type tells the direction (RFC 8167,
-// section 4.1), and only a responder sends RDMA_ERROR (RFC 8166, section 4.2.4).
-func answersBackchannel(h *rpcrdma.Header, body []byte) bool {
-	return h.Proc == rpcrdma.ProcError || h.Proc == rpcrdma.ProcMsg && !hasChunks(h) && rpcmsg.Is(body, h.XID, rpcmsg.TypeReply)
-}
-
 // takeCredit reports whether a new call is to be served. A client must keep within
 // its credits (RFC 8166, section 3.3.1). But Linux's takes back the credit of a call
 // that it has given up on, so only about twice the grant ends the connection.
@@ -328,7 +321,7 @@ func (c *ServerConn) refuse(wr *verbs.RecvWR, wc *verbs.WC, h *rpcrdma.Header, c
 		c.counters.N[observe.Calls]++
 		c.counters.N[observe.Errors]++
 		c.logRefusal(h.XID, cause)
-		answer := errorHeader(h.XID, h.Version, c.grant.Credits)
+		answer := chunks.ErrorHeader(h.XID, h.Version, c.grant.Credits)
 		c.sendInline(nil, &answer, nil, nil, 0)
 	}
 }

@@ -34,6 +34,14 @@ func (s *serverCall) post(size int64) (lent bool) {
 		s.err = s.connLost()
 		return false
 	}
+	if s.needs.Kinds == 0 && size <= int64(s.needs.MaxReply) {
+		c.counters.N[observe.BytesSent] += uint64(size)
+		if err := c.sendSmall(&s.note, h.XID, c.grant.Credits, resp.Msg, resp.Payloads, int(size), false); err != nil {
+			c.fail(err)
+			s.err = s.connLost()
+		}
+		return false
+	}
 	var (
 		key        uint32
 		invalidate bool
@@ -106,7 +114,7 @@ func (s *serverCall) refuse(cause error) {
 	}
 	s.err = fmt.Errorf("%w: %w", errRefused, cause)
 	c.logRefusal(s.header.XID, cause)
-	h := errorHeader(s.header.XID, rpcrdma.Version, c.grant.Credits)
+	h := chunks.ErrorHeader(s.header.XID, rpcrdma.Version, c.grant.Credits)
 	send, err := c.newSend(nil, &h, nil, nil, 0)
 	if err != nil {
 		c.fail(err)

@@ -342,8 +342,8 @@ func testBackchannel(e *env) {
 
 // The counts cover both ends, since they share the process.
 func testNoAllocation(e *env) {
-	if race.Enabled || e.onDevice() {
-		e.Skip("the race detector allocates, and so may a registration per call")
+	if race.Enabled || e.onDevice() || e.network.tls != nil {
+		e.Skip("the race detector allocates, and so may TLS and a registration per call")
 	}
 	program := &testprog.Handler{}
 	for name, handler := range map[string]xprt.Handler{"inline": program, "pool": xprt.HandlerFunc(program.ServeRPC)} {

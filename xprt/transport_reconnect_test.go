@@ -2,12 +2,20 @@ package xprt_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
+	"fmt"
 	"net"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
 
 var reconnectCases = []transportCase{
@@ -121,4 +129,48 @@ func testServerRestarts(e *env) {
 	e.serveAt(&xprt.Server{}, addr)
 	e.must(await(e, ended).err)
 	e.call(c, testprog.Echo, 100000)
+}
+
+// A rotating provider stands for a name that gives another address at each query.
+type rotating struct {
+	verbs.Provider
+	queries atomic.Int32
+}
+
+func (p *rotating) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig) (verbs.QP, error) {
+	if port, isName := strings.CutPrefix(addr, "filer:"); isName {
+		addr = fmt.Sprintf("192.0.2.%d:%s", 1+p.queries.Add(1)%2, port)
+	}
+	return p.Provider.Resolve(ctx, addr, cfg)
+}
+
+func TestClientsKeepToOneServer(t *testing.T) {
+	inBubble(t, func(e *env) {
+		nodes := []*xprt.Server{{}, {}}
+		e.serveAt(nodes[0], "192.0.2.2:20049")
+		e.serveAt(nodes[1], "192.0.2.1:20049")
+		p := &rotating{Provider: e.provider}
+		e.provider = p
+		c := e.dial("filer", &xprt.Config{Connections: 2})
+		for range 3 {
+			for _, conn := range nodes[0].Conns() {
+				conn.Close()
+			}
+			synctest.Wait()
+			e.call(c, testprog.Null, 0)
+		}
+
+		p.queries.Store(0)
+		gateway := &stream.ToRDMA{Provider: p, Addr: "filer"}
+		defer gateway.Close()
+		for range 3 {
+			conn, err := gateway.Dial(e.ctx)
+			e.must(err)
+			defer conn.Close()
+		}
+		time.Sleep(time.Minute)
+		if first, other := nodes[0].Stats(), nodes[1].Stats(); first.Calls != 3 || first.Connections != 5 || other.Connections != 0 {
+			e.Errorf("the node that answered has %+v, and the other %+v", first, other)
+		}
+	})
 }

@@ -32,6 +32,7 @@ const (
 	AuthSys   = 1
 	AuthShort = 2
 	AuthGSS   = 6
+	AuthTLS   = 7
 )
 
 // The accept_stat of an accepted reply.
@@ -55,6 +56,7 @@ const (
 	AuthBadCred      = 1
 	AuthRejectedCred = 2
 	AuthBadVerf      = 3
+	AuthTooWeak      = 5
 )
 
 // An Auth is a credential or a verifier. When parsed, Body is part of the message.
@@ -134,4 +136,13 @@ func appendWords(b []byte, words ...uint32) []byte {
 		b = binary.BigEndian.AppendUint32(b, w)
 	}
 	return b
+}
+
+// FlavorOf returns the flavor of a call's credential, or AuthNone if it is cut off.
+func FlavorOf(call []byte) uint32 {
+	const at = 24
+	if len(call) < at+4 {
+		return AuthNone
+	}
+	return binary.BigEndian.Uint32(call[at:])
 }

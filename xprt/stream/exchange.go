@@ -65,6 +65,11 @@ func begin(req *xprt.Request, resp *xprt.Response, b xprt.Binding, log *logger) 
 	if err == nil && len(req.Payloads) > 0 && req.Payloads[0].Position < n {
 		err = errors.New("a Read chunk lies inside the RPC header")
 	}
+	if err == nil && h.Cred.Flavor == rpcmsg.AuthTLS { // The server behind would start TLS with the gateway.
+		denial := rpcmsg.Reply{XID: h.XID, Denied: true, Stat: rpcmsg.AuthError, AuthStat: rpcmsg.AuthBadCred}
+		resp.Msg = denial.Append(resp.Msg[:0])
+		return nil
+	}
 	x := newExchange()
 	x.req, x.resp, x.flavor, x.binding, x.log = req, resp, h.Cred.Flavor, b, log
 	if err == nil && b != nil {

@@ -1,12 +1,16 @@
 package stream
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 
 	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/record"
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
@@ -133,15 +137,39 @@ func (k *link) observeWith(o *observe.Observer, conn net.Conn) {
 func (c *incoming) serve(mayYield bool) {
 	k, call := c.link, c.rec.B
 	xid := xidOf(call)
-	c.req = xprt.Request{Msg: call[:len(call):len(call)], MaxReply: k.maxMessage, LocalAddr: k.local, RemoteAddr: k.remote, Origin: xprt.Origin{Conn: k}}
+	c.req = xprt.Request{Msg: call[:len(call):len(call)], MaxReply: k.maxMessage, TLS: k.tls, LocalAddr: k.local, RemoteAddr: k.remote, Origin: xprt.Origin{Conn: k}}
 	c.resp = xprt.Response{Msg: c.msg[:0], Payloads: c.payloads[:0], Memory: c}
 	ctx := k.ctx
 	if k.observer != nil {
 		c.observed = k.observed.Serve(xid, call, len(call), 0, nil)
 		ctx = c.observed.Context(k.handlerCtx)
 	}
-	serve.Run(xid, func() { k.handler.ServeRPC(ctx, &c.req, &c.resp) }, &c.resp.Msg, &c.resp.Payloads, min(k.maxMessage, record.MaxFragment),
+	serve.Run(xid, func() { k.dispatch(ctx, &c.req, &c.resp) }, &c.resp.Msg, &c.resp.Payloads, min(k.maxMessage, record.MaxFragment),
 		func(size int64, err error) { c.reply(xid, int(size), err, mayYield) })
+}
+
+// dispatch gives a call to the handler, unless it lacks the TLS that it needs, or asks for TLS
+// where it cannot have it (RFC 9289, section 4.1).
+func (k *link) dispatch(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+	denial := rpcmsg.Reply{Denied: true, Stat: rpcmsg.AuthError}
+	switch {
+	case rpcmsg.FlavorOf(req.Msg) == rpcmsg.AuthTLS:
+		denial.AuthStat = rpcmsg.AuthBadCred
+	case k.needsTLS && !k.allowsPlain(rpcmsg.MethodOf(req.Msg)):
+		denial.AuthStat = rpcmsg.AuthTooWeak
+		k.log.warn("call refused", k.remote, errPlainText)
+	default:
+		k.handler.ServeRPC(ctx, req, resp)
+		return
+	}
+	denial.XID = xidOf(req.Msg)
+	resp.Msg = denial.Append(resp.Msg)
+}
+
+var errPlainText = errors.New("it came in plain text, and this server takes calls only inside TLS")
+
+func (k *link) allowsPlain(m rpcmsg.Method) bool {
+	return m.Procedure == 0 || slices.Contains(k.plain, m.Program)
 }
 
 // Get implements xprt.ReplyMemory. The call's first large buffer waits for its turn

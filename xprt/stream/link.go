@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -58,6 +59,12 @@ type link struct {
 	running int                       // those that have started, and whose reply has not yet left
 	queued  []*incoming               // those that wait until fewer than maxCalls are running
 	ended   uint64
+
+	// These are set before the link runs.
+	tls      *tls.ConnectionState
+	unread   []byte   // the start of the stream, which was read in search of a request for TLS
+	needsTLS bool     // the link is in plain text, on a server that offers TLS
+	plain    []uint32 // the programs that it serves all the same
 
 	// These are set before a Server's link runs, and are nil for any other.
 	observer   *observe.Observer
@@ -164,9 +171,9 @@ func (k *link) broken(err error) {
 	k.fail(err)
 }
 
-// run carries the link on conn until either ends, and closes both.
-func (k *link) run(conn net.Conn) {
-	socket := tcp.NewSocket(conn)
+// run carries the link on conn until either ends, and closes both. stream is conn, or TLS over it.
+func (k *link) run(conn, stream net.Conn) {
+	socket := tcp.NewSocket(stream)
 	k.out.Start(&writer{link: k, conn: conn, socket: socket}, k.fail)
 	var reading sync.WaitGroup
 	reading.Go(newReader(k, conn, socket).run)

@@ -117,6 +117,11 @@ var errIOTimeout = errors.New("IOTimeout")
 // Read reads from the connection, which may be idle only between records.
 func (r *reader) Read(p []byte) (int, error) {
 	k := r.link
+	if len(k.unread) > 0 {
+		n := copy(p, k.unread)
+		k.unread = k.unread[n:]
+		return n, nil
+	}
 	if k.ioTimeout == 0 || !r.records.Inside() {
 		if r.timed {
 			r.timed = false

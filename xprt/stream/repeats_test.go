@@ -73,7 +73,8 @@ func TestToRDMAPassesRepeatsOn(t *testing.T) {
 					w := servePipes(t, front).dial()
 					w.exchange(t, null(9), success(9))
 					w.put(t, remove(2)) // is in flight when the first repeat goes, and must not be disturbed
-					stop := repeatEvery(w, 15*time.Second, call)
+					// No repeat may cross the reply, since that one would be a new call.
+					stop := repeatEvery(w, 14*time.Second, call)
 					within(t, time.Duration(drops)*30*time.Second, func() {
 						if drops > 1 {
 							w.expect(t, success(2))

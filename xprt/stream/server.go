@@ -3,8 +3,10 @@ package stream
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"sync"
 	"syscall"
@@ -36,6 +38,12 @@ type Server struct {
 	// Accept, if set, refuses a connection by returning an error. Calls to it
 	// run concurrently. Shutdown and Close close the connection under it.
 	Accept func(net.Conn) error
+
+	// TLS, if set, offers RPC with TLS (RFC 9289), always of version 1.3. It must have a
+	// certificate. Calls in plain text then get AUTH_TOOWEAK, but for NULL and those of the
+	// programs in Plain. Linux sends NFSv3's MOUNT, program 100005, in plain text.
+	TLS   *tls.Config
+	Plain []uint32
 
 	// MaxCalls is how many calls of a connection run at once. More wait their
 	// turn, in memory. The default is 128.
@@ -70,6 +78,7 @@ type Server struct {
 	once     sync.Once
 	invalid  error      // what is wrong with the fields
 	config   linkConfig // what all the links have in common
+	tls      *tls.Config
 	memory   memory
 	counters counters
 	workers  workers.Pool
@@ -87,6 +96,12 @@ func (s *Server) init() {
 		s.invalid = errors.New("stream: MaxCalls, MaxMessage, MaxConns and IOTimeout must be positive, or 0 for the default")
 	case s.MemoryBudget != 0 && s.MemoryBudget < 4*longest:
 		s.invalid = fmt.Errorf("stream: MemoryBudget is %d; it must be at least %d, which is 4 times MaxMessage, or 0 for the default", s.MemoryBudget, 4*longest)
+	}
+	if s.TLS != nil {
+		var err error
+		if s.tls, err = tcp.ServerTLS(s.TLS); err != nil {
+			s.invalid = fmt.Errorf("stream: %w", err)
+		}
 	}
 	telemetry := observe.Settings(s.Telemetry)
 	if err := telemetry.Check(); err != nil {
@@ -167,16 +182,42 @@ func (s *Server) screen(conn net.Conn) {
 			refusal = s.Accept(conn)
 		}
 	}, func(fault error) {
-		if err := cmp.Or(fault, refusal); err != nil {
+		stream, err := conn, cmp.Or(fault, refusal)
+		if err == nil {
+			stream, err = s.secure(k, conn)
+		}
+		if err == io.EOF { // It has left without a word, as a check of the port does.
+			k.fail(err)
+			return
+		}
+		if err != nil {
 			s.refuse(conn, err)
 			k.fail(err)
 			return
 		}
 		k.observeWith(s.observer, conn)
 		defer k.observed.Close(nil)
-		k.run(conn)
+		k.run(conn, stream)
 		k.waitIdle()
 	})
+}
+
+// secure returns the stream that carries a link's records, which is inside TLS if the server
+// offers that and the client asks for it.
+func (s *Server) secure(k *link, conn net.Conn) (net.Conn, error) {
+	if s.tls == nil {
+		k.tls = tcp.StateOf(conn)
+		return conn, nil
+	}
+	// If conn is closed, its reads say so.
+	defer func() { _ = conn.SetDeadline(time.Time{}) }()
+	secure, read, err := tcp.AcceptTLS(conn, s.tls, func() { _ = conn.SetDeadline(time.Now().Add(k.ioTimeout)) })
+	if secure == nil {
+		k.unread, k.needsTLS, k.plain = read, true, s.Plain
+		return conn, err
+	}
+	k.tls = tcp.StateOf(secure)
+	return secure, nil
 }
 
 // Shutdown stops accepting connections and calls, and closes each connection

@@ -215,7 +215,7 @@ func (g *ToRDMA) Dial(ctx context.Context) (net.Conn, error) {
 		info = conns[0].Verbs
 	}
 	near, far := net.Pipe()
-	go k.run(far)
+	go k.run(far, far)
 	return &dialled{near, addrs{info.LocalAddr, info.RemoteAddr}}, nil
 }
 

@@ -3,6 +3,7 @@ package stream
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"log/slog"
 	"net"
 	"sync"
@@ -11,6 +12,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/tcp"
 )
 
@@ -44,6 +46,10 @@ type ToTCP struct {
 	// Dial connects to Addr, for example from a reserved port. The default is
 	// plain TCP, to the first of a name's addresses that has answered. Its context ends after 30 s.
 	Dial func(ctx context.Context, addr string) (net.Conn, error)
+
+	// TLS, if set, asks the server for RPC with TLS by NFS's NULL procedure, as
+	// [xprt.Config.TLS] does. No call is passed on without it.
+	TLS *tls.Config
 
 	// Binding finds the payloads in replies, and checks calls.
 	Binding xprt.Binding
@@ -82,12 +88,18 @@ func (g *ToTCP) open(s *session[*link]) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
+	stream := conn
+	if g.TLS != nil {
+		if stream, err = tcp.StartTLS(ctx, conn, tcp.ClientTLS(g.TLS, g.Addr), nfsproto.ProgramNFS, 3); err != nil {
+			return nil, err
+		}
+	}
 	k := newLink(s.ctx, linkConfig{
 		handler: s, remote: tcp.AddrPort(conn.RemoteAddr()), log: g.relay.log,
 		maxCalls: defaultMaxCalls, maxMessage: cmp.Or(max(g.MaxMessage, 0), defaultMaxMessage),
 	})
 	g.relay.sessions.workers.Go(func() {
-		k.run(conn)
+		k.run(conn, stream)
 		g.relay.disconnect(s.peer)
 	})
 	return k, nil

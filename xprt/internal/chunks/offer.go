@@ -1,9 +1,10 @@
 // Package chunks has the rules of RPC-over-RDMA's chunks (RFC 8166, section 3.4): which
 // ones a client offers with a call, what it accepts in their place in a reply, and how a
-// server takes them. It has no locks, and posts nothing.
+// server takes them. It posts nothing, and knows nothing of credits or of time limits.
 package chunks
 
 import (
+	"encoding/binary"
 	"fmt"
 
 	"github.com/xprtrdma/xprtrdma/frwr"
@@ -278,4 +279,16 @@ func (o *Offer) Free(sinks, placed [][]byte) {
 	}
 	c.Zeroed.Put(o.replyChunk)
 	o.replyChunk = nil
+}
+
+// None is the header of an offer that has no chunks. It must not be changed.
+var None rpcrdma.Header
+
+// AppendNone appends the header of an RDMA_MSG that has no chunks, as most have.
+func AppendNone(b []byte, xid uint32, credits int) []byte {
+	b = append(b, make([]byte, rpcrdma.MinHeaderLen)...)
+	h := b[len(b)-rpcrdma.MinHeaderLen:]
+	binary.BigEndian.PutUint64(h, uint64(xid)<<32|rpcrdma.Version)
+	binary.BigEndian.PutUint32(h[8:], uint32(credits))
+	return b
 }

@@ -57,6 +57,9 @@ func isBulk(r *Request) bool {
 	return r.Trace.Bytes > pieceSize && (r.Op == verbs.OpWrite || r.Op == verbs.OpRead)
 }
 
+// busy reports whether bulk data is about, so that each Send must pass through takes.
+func (m *meter) busy() bool { return m.inChain || m.streamed > 0 }
+
 // takes notes a request that is being pushed, and reports whether it is held back.
 func (m *meter) takes(r *Request) bool {
 	switch {

@@ -35,7 +35,7 @@ type posted struct {
 
 func newPath(roundTrip time.Duration) *path {
 	p := &path{roundTrip: roundTrip}
-	p.q.Init(&p.owner, p, nil, observe.New(observe.Settings{}, observe.Source{}).Open(p.Info(), new(observe.Counters)))
+	p.q.Init(&p.owner, p, nil, observe.New(observe.Settings{}, observe.Source{}).Open(p, nil, new(observe.Counters)))
 	p.q.Start()
 	return p
 }

@@ -59,6 +59,7 @@ type Request struct {
 	link         *Request
 	sgl          [1][]byte
 	small, large []byte
+	bundled      [][]byte // the memory of SGL, if the request has been a bundle
 
 	// The meter let it go at fedAt, which made fedAs pieces outstanding. fedAs is 0
 	// for any other request.
@@ -93,17 +94,19 @@ type Queue struct {
 	cq    uint32
 	depth int
 
-	posted, waiting list
-	early           list // Early requests of this batch, which will go in front of waiting
-	meter           meter
-	chain           chain
-	waitingSends    int
-	free            *Request
-	lastID          uint32
-	silent          int // requests posted since the last signalled one
-	silentBytes     int
-	open            bool
-	unflushed       bool
+	posted, waiting       list
+	early                 list // Early requests of this batch, which will go in front of waiting
+	meter                 meter
+	chain                 chain
+	bundle                *Request // the latest, which may take more Sends while it is the last that waits
+	maxBundle, maxBundled int      // the most Sends in one, and their longest; 0 if the provider has none
+	waitingSends          int
+	free                  *Request
+	lastID                uint32
+	silent                int // requests posted since the last signalled one
+	silentBytes           int
+	open                  bool
+	unflushed             bool
 
 	// gathering holds posts back until the last completion of a batch. Only
 	// completion handlers change it, so they may read it without the lock.
@@ -116,6 +119,9 @@ type Queue struct {
 func (q *Queue) Init(owner Owner, qp verbs.QP, pool *bufpool.Pool, tc *observe.Conn) {
 	info := qp.Info()
 	*q = Queue{owner: owner, qp: qp, alloc: info.Provider, pool: pool, trace: tc, cq: info.SendCQ, depth: info.Caps.SendDepth}
+	if q.maxBundle = info.Caps.MaxBundle; q.maxBundle > 0 {
+		q.maxBundled = maxBundled
+	}
 }
 
 // Start says that the queue pair is connected.
@@ -216,7 +222,7 @@ func (q *Queue) EndCompletion(wc *verbs.WC) {
 
 func (q *Queue) endBatch() {
 	q.owner.Lock()
-	q.gathering = false
+	q.gathering, q.bundle = false, nil
 	// The Receives go first, since the Sends invite the peer to use them.
 	if chain := q.receives; chain != nil {
 		q.receives = nil
@@ -308,7 +314,7 @@ func (q *Queue) chooseSignal(r *Request) {
 		return
 	}
 	q.silent++
-	q.silentBytes += len(r.large)
+	q.silentBytes += cap(r.large)
 	switch {
 	case r.Waiter != nil, r.succeeded != nil, r.fedAs > 0:
 	case r.record.Traced():

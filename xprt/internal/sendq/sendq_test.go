@@ -67,7 +67,7 @@ func TestBatch(t *testing.T) {
 			qp recorder
 			q  sendq.Queue
 		)
-		q.Init(&mu, &qp, nil, observe.New(observe.Settings{}, observe.Source{}).Open(qp.Info(), new(observe.Counters)))
+		q.Init(&mu, &qp, nil, observe.New(observe.Settings{}, observe.Source{}).Open(&qp, nil, new(observe.Counters)))
 		q.Start()
 		for i, wc := range c.completions {
 			mu.Lock()

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"crypto/tls"
 	"net"
 	"net/netip"
 
@@ -14,15 +15,23 @@ type Socket struct {
 	room room
 }
 
-// NewSocket returns the socket of conn. It makes its own system calls only on the
-// kinds of connection that it knows. Any other may wrap one, and change its bytes.
-func NewSocket(conn net.Conn) *Socket {
+// NewSocket returns the socket of conn.
+func NewSocket(conn net.Conn) *Socket { return &Socket{Socket: sock.New(known(conn), false)} }
+
+// known returns conn if it is of a kind on whose descriptor system calls may be made. Any other
+// may wrap such a one and change its bytes, so it is returned with its descriptor hidden.
+func known(conn net.Conn) net.Conn {
 	switch conn.(type) {
-	case *net.TCPConn, *net.UnixConn, *reserved.Conn:
-		return &Socket{Socket: sock.New(conn, false)}
+	case *net.TCPConn, *net.UnixConn, *reserved.Conn, *tls.Conn:
+		return conn
 	}
-	return &Socket{Socket: sock.Portable(conn)}
+	return opaque{conn}
 }
+
+type opaque struct{ net.Conn }
+
+// NetConn returns the connection underneath, as that of a tls.Conn does.
+func (o opaque) NetConn() net.Conn { return o.Conn }
 
 // Read implements [Source].
 func (s *Socket) Read(p []byte, alone bool) (int, error) {

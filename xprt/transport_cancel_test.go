@@ -43,15 +43,14 @@ func testCancelThenWrite(e *env) {
 	copy(sink, testprog.Pattern(len(sink)))
 	p.post(writeOf(m.Writes[0][0], bytes.Repeat([]byte{0xee}, len(sink))))
 
-	if e.onDevice() { // where the late Write costs the connection
-		e.wantError(await(e, other).err, xprt.ErrConnLost)
-	} else {
-		late := sendOf(append(m.Append(nil), replyMsg(m.XID, 8192)...))
+	// On a device too the late Write spares the connection, since so small a sink was copied.
+	late := sendOf(append(m.Append(nil), replyMsg(m.XID, 8192)...))
+	if c.Conns()[0].RemoteInvalidation {
 		late.Op, late.InvalidateKey = verbs.OpSendWithInv, m.Writes[0][0].Handle
-		p.run(late)
-		p.send(header(otherXID), replyMsg(otherXID))
-		e.must(await(e, other).err)
 	}
+	p.run(late)
+	p.send(header(otherXID), replyMsg(otherXID))
+	e.must(await(e, other).err)
 	if !bytes.Equal(sink, testprog.Pattern(len(sink))) {
 		e.Error("the buffer changed after its call returned")
 	}
@@ -60,7 +59,7 @@ func testCancelThenWrite(e *env) {
 	}
 }
 
-// A server that stores what it reads must get the call's bytes, or an error.
+// A server that stores what it reads must get the call's bytes.
 func testCancelThenRead(e *env) {
 	c, p, _ := e.rawServer(noReconnect)
 	data := bytes.Clone(testprog.Pattern(8192))
@@ -68,12 +67,6 @@ func testCancelThenRead(e *env) {
 	clear(data)
 	got, seg := make([]byte, 8192), m.Reads[0]
 	status := p.post(verbs.SendWR{Op: verbs.OpRead, SGL: [][]byte{got}, RemoteKey: seg.Handle, RemoteAddr: seg.Offset})
-	if e.onDevice() {
-		if status == verbs.StatusSuccess {
-			e.Error("the key still works")
-		}
-		return
-	}
 	if status != verbs.StatusSuccess || !bytes.Equal(got, testprog.Pattern(8192)) {
 		e.Errorf("the late Read ended with %v, or saw the buffer's new bytes", status)
 	}
@@ -108,9 +101,6 @@ func testCancelKeepsCredit(e *env) {
 func testCancelByDeadline(e *env) {
 	c, p, _ := e.rawServer(noReconnect)
 	patient, hasty, late := null(c), withSink(c), null(c)
-	if c.Conns()[0].Verbs.Caps.KeysRecur {
-		hasty = null(c) // There, giving up a call that has a key ends the connection.
-	}
 	patient.Deadline, late.Deadline = time.Now().Add(time.Hour), time.Now().Add(-time.Second)
 	ended := e.start(e.ctx, c, patient)
 	m := p.receive()

@@ -27,6 +27,12 @@ func MethodOf(call []byte) Method {
 	return Method{binary.BigEndian.Uint32(call[12:]), binary.BigEndian.Uint32(call[16:]), binary.BigEndian.Uint32(call[20:])}
 }
 
+// ControlsContext reports whether a call makes or ends a context of RPCSEC_GSS (RFC 2203,
+// section 5), and so is for no procedure of the program that it names.
+func ControlsContext(call []byte) bool {
+	return len(call) >= 40 && word(call, 24) == AuthGSS && word(call, 36) != 0
+}
+
 // Parse decodes the header at the start of msg and returns its length. On an
 // error the fields before the fault are set.
 func (c *Call) Parse(msg []byte) (n int, err error) {

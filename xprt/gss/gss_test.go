@@ -561,6 +561,31 @@ func TestNoSecretInLogsOrSpans(t *testing.T) {
 	})
 }
 
+// A slowAcceptor is one whose keytab lies on a disk that is stuck.
+type slowAcceptor struct {
+	gss.Acceptor
+	stuck chan struct{}
+}
+
+func (a slowAcceptor) Accept(token []byte) (gss.Answer, gss.Context, gss.Caller, error) {
+	<-a.stuck
+	return a.Acceptor.Accept(token)
+}
+
+func TestStuckKeytabHoldsUpNoOtherCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, stuck := newSite(t, 18), make(chan struct{})
+		server := &gss.Server{Acceptor: slowAcceptor{s.server.Load().Acceptor, stuck}, Handler: new(testprog.Handler)}
+		over := dialRDMA(t, memlink.New(), server, xprt.Telemetry{})
+		must(0, try(t.Context(), over, testprog.Null, 0))
+		go echo(t, s.client(t, over, "alice", gss.None))
+		synctest.Wait()
+		must(0, try(t.Context(), over, testprog.Null, 0))
+		close(stuck)
+		synctest.Wait()
+	})
+}
+
 func TestTypedCalls(t *testing.T) {
 	s := newSite(t, 18)
 	c := oncrpc.NewClient(s.client(t, &wire{handler: s}, "alice", gss.Privacy), testprog.Program, testprog.Version, &oncrpc.Config{Cred: &oncrpc.AuthSys{UID: 7}})

@@ -58,7 +58,8 @@ type Inliner interface {
 // reads its connection. If h panics or ends the goroutine, Inline calls failed,
 // which must see to the call, and ok is false.
 func Inline(h Inliner, call []byte, failed func(error)) (inline, ok bool) {
-	if h == nil {
+	// RPCSEC_GSS makes a context by procedure 0, but reads a file of keys to do so.
+	if h == nil || rpcmsg.ControlsContext(call) {
 		return false, true
 	}
 	defer func() {

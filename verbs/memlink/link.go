@@ -40,10 +40,18 @@ func (l *link) run() {
 	defer func() {
 		if l.delivering != nil { // a handler has ended the goroutine, which holds that end's Mu
 			l.delivering.Mu.Unlock()
-			l.work.Or(1<<0 | 1<<1) // serving both ends also ends any batch that is still open
+			l.work.Or(1<<0 | 1<<1)
 			go l.run()
 		}
 	}()
+	if l.delivering != nil { // The goroutine before this one may have left a batch open.
+		for _, end := range l.ends {
+			end.Mu.Lock()
+			l.delivering = end
+			end.EndBatch()
+			end.Mu.Unlock()
+		}
+	}
 	for {
 		work := l.work.Swap(0)
 		if work == 0 && l.work.CompareAndSwap(0, asleep) {

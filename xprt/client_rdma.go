@@ -1,6 +1,7 @@
 package xprt
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -209,7 +210,7 @@ func (w *rdmaWire) send(r *rpc) {
 
 	switch {
 	case r.call.BeforeSend != nil:
-	case rpcrdma.MinHeaderLen+r.size.Call > min(w.inlineSend, maxLockedCopy):
+	case rpcrdma.MinHeaderLen+r.size.Call > min(w.inlineSend, cmp.Or(r.offer.BestSend, maxLockedCopy)):
 	case !w.chunks.ReplyFitsInline(r.size, len(r.call.Sinks), r.offer.BestSend):
 	default: // The call is small, and there is nothing to do with the lock dropped.
 		w.postSmall(r)

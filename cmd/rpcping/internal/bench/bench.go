@@ -65,6 +65,7 @@ func setupBench(fs *cli.Flags) cli.RunFunc {
 	count := fs.Count("count,c", 0, 1, math.MaxInt, "make `N` calls in all")
 	duration := fs.Duration("duration", 3*time.Second, time.Microsecond, "run for this `DURATION`, after 0.2 s of warm-up (default 3s, without -c)")
 	verify := fs.Bool("verify", false, "check every byte that comes back, not only lengths")
+	kerberos := cli.DeclareKerberos(fs, cli.Connects)
 	maxMessage := fs.Size("max-message", cli.DefaultMessage, 2*cli.HeaderRoom, 1<<30, "the longest call or reply in `BYTES` (default 16 MiB + 64 KiB)")
 
 	return func(ctx context.Context, e *cli.Env, args []string) error {
@@ -83,6 +84,8 @@ func setupBench(fs *cli.Flags) cli.RunFunc {
 		case *size > *maxMessage-cli.HeaderRoom:
 			return cli.Usagef("--size %s is over the limit of %s; to go past it, raise --max-message here and on the server",
 				units.ExactSize(*size), units.ExactSize(*maxMessage-cli.HeaderRoom))
+		case *async && kerberos.Asked():
+			return cli.Usagef("--async does not go with Kerberos, whose calls block")
 		case *count == 0:
 			cfg.Duration, cfg.Warmup = *duration, benchWarmup
 		case fs.Given("duration"):
@@ -96,11 +99,11 @@ func setupBench(fs *cli.Flags) cli.RunFunc {
 		if clientCfg.Credits == 0 && *depth > 128 {
 			clientCfg.Credits = *depth
 		}
-		return Case{*op, *size, *depth, *conns, *async}.run(ctx, e, addr, clientCfg, cfg)
+		return Case{*op, *size, *depth, *conns, *async}.run(ctx, e, addr, kerberos, clientCfg, cfg)
 	}
 }
 
-func (b Case) run(ctx context.Context, e *cli.Env, addr string, clientCfg *xprt.Config, cfg load.Config) error {
+func (b Case) run(ctx context.Context, e *cli.Env, addr string, kerberos *cli.Kerberos, clientCfg *xprt.Config, cfg load.Config) error {
 	c, info, err := e.Dial(ctx, addr, clientCfg)
 	if err != nil {
 		return err
@@ -110,7 +113,9 @@ func (b Case) run(ctx context.Context, e *cli.Env, addr string, clientCfg *xprt.
 	if e.Stderr.Live {
 		cfg.Progress = func(r *load.Result) { e.Stderr.SetStatus(benchProgress(&cfg, r)) }
 	}
-	result, callErr := load.Run(ctx, c, cfg)
+	calls, done := kerberos.Protect(c, addr)
+	result, callErr := load.Run(ctx, calls, cfg)
+	done()
 	e.Stderr.SetStatus("")
 	_ = c.Close() // the calls have ended, so nothing is left to fail
 

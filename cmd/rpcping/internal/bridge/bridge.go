@@ -4,6 +4,7 @@ package bridge
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -30,7 +31,8 @@ type bridge struct {
 	to     service.Endpoint
 	routes map[uint32]route // by program
 
-	source       netip.Addr // of TCP connections; an RDMA server's provider has its own
+	source       netip.Addr  // of TCP connections; an RDMA server's provider has its own
+	tls          *tls.Config // towards the server; an RDMA server's provider has it too
 	reservedPort bool
 	noCache      bool
 

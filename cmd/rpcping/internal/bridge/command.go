@@ -48,6 +48,7 @@ the bridge, after --drain for the calls in progress.`,
 	},
 	Role:    cli.Listens,
 	Metrics: true,
+	Onward:  true,
 	Reloads: true,
 	Setup:   setupBridge,
 }
@@ -100,8 +101,13 @@ func (b *bridge) setServer(e *cli.Env, to string) (err error) {
 		return cli.Usagef("missing --to URL")
 	}
 	outgoing := e.ProviderConfig
-	outgoing.Source = b.source
-	if b.to, err = service.ParseEndpoint(e, to, address.Peer, outgoing); err != nil {
+	outgoing.Source, outgoing.TLS = b.source, nil
+	b.to, err = service.ParseEndpoint(e, to, address.Peer, outgoing)
+	if b.tls = e.ClientTLSFor(b.to.Addr); err == nil && b.tls != nil {
+		outgoing.TLS = b.tls // It has the host's name, which only the first parse could give.
+		b.to, err = service.ParseEndpoint(e, to, address.Peer, outgoing)
+	}
+	if err != nil {
 		return cli.Usagef("--to %q: %w", to, err)
 	}
 	if !slices.ContainsFunc(b.Listen, func(l service.Endpoint) bool { return l.IsRDMA() != b.to.IsRDMA() }) {

@@ -74,7 +74,7 @@ func (c *Command) cobra(e *Env, path string) *cobra.Command {
 			for _, f := range fs.after {
 				f()
 			}
-			return c.execute(cmd.Context(), e, run, operands)
+			return c.execute(cmd.Context(), e, fs, run, operands)
 		},
 	}
 	cmd.Flags().AddFlagSet(fs.FlagSet)

@@ -20,6 +20,9 @@ type Command struct {
 	Role     role
 	Metrics  bool // it takes --metrics, and calls AnnounceMetrics once it is ready
 
+	// Onward says that a command which listens also connects to a server.
+	Onward bool
+
 	// Reloads says that the command handles SIGHUP. Otherwise a terminal that goes
 	// away interrupts it as Ctrl-C does, except under nohup.
 	Reloads bool
@@ -52,12 +55,12 @@ func (c *Command) flags(e *Env) (*Flags, RunFunc) {
 	if c.Metrics {
 		e.declareMetrics(fs)
 	}
-	e.declareFlags(fs, c.Role)
+	e.declareFlags(fs, c)
 	return fs, run
 }
 
 // execute runs the command, once its flags are parsed.
-func (c *Command) execute(ctx context.Context, e *Env, run RunFunc, operands []string) error {
+func (c *Command) execute(ctx context.Context, e *Env, fs *Flags, run RunFunc, operands []string) error {
 	if c.Role == Offline {
 		return run(ctx, e, operands)
 	}
@@ -66,7 +69,7 @@ func (c *Command) execute(ctx context.Context, e *Env, run RunFunc, operands []s
 		ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
 		defer stop()
 	}
-	if err := e.start(ctx, operands); err != nil {
+	if err := e.start(ctx, c, fs, operands); err != nil {
 		return err
 	}
 	err := run(ctx, e, operands)

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -31,6 +32,10 @@ type Env struct {
 	Telemetry      xprt.Telemetry
 	Tracing        *telemetry.Telemetry
 
+	// These are nil without TLS. ProviderConfig has the one that fits the command's role.
+	ClientTLS, ServerTLS *tls.Config
+	tls                  tlsFlags
+
 	JSON    bool
 	Timeout time.Duration // for each call, reconnecting included
 
@@ -45,10 +50,10 @@ const defaultTimeout = 60 * time.Second
 
 // declareFlags adds the common flags of a role, except those that the command
 // has declared for itself.
-func (e *Env) declareFlags(fs *Flags, r role) {
+func (e *Env) declareFlags(fs *Flags, c *Command) {
 	common := newFlagSet()
 	e.Timeout = defaultTimeout
-	if r >= Listens {
+	if c.Role >= Listens {
 		name := common.Choice("provider", "auto", provider.Names(), "the provider's `NAME`: "+strings.Join(provider.Names(), ", "))
 		credits := common.Count("credits", 0, 1, 4096, "allow `N` calls in flight on a connection (default 128; a server's, 64)")
 		inline := common.Size("inline-size", 0, rpcrdma.MinInline, rpcrdma.MaxInline, "the longest Send in `BYTES`, a multiple of 1k (default 8k)")
@@ -59,10 +64,11 @@ func (e *Env) declareFlags(fs *Flags, r role) {
 		common.BoolVar(&e.ProviderConfig.NoPolling, "no-polling", false, "never poll before sleeping")
 		common.BoolVar(&e.ProviderConfig.CRC, "crc", false, "iwarp: ask for CRC32c on every frame")
 		common.BoolVar(&e.ProviderConfig.NoWindows, "no-windows", false, "ibv: register for each call, without memory windows")
+		e.tls.declare(common, c)
 		fabricFlags(fs, common, &e.ProviderConfig)
 		fs.afterParse(func() { e.ProviderName, e.Credits, e.InlineSize, e.Slow = *name, *credits, *inline, *slow })
 	}
-	if r >= Connects {
+	if c.Role >= Connects {
 		timeout := common.Duration("timeout", defaultTimeout, time.Microsecond, "fail a call after this `DURATION`, reconnecting included (default 60s)")
 		common.BoolVar(&e.JSON, "json", false, "print one JSON object and nothing else")
 		common.Source(&e.ProviderConfig.Source)
@@ -71,8 +77,8 @@ func (e *Env) declareFlags(fs *Flags, r role) {
 	fs.adopt(common)
 }
 
-// start sets up the provider and e.tracing, which the caller closes.
-func (e *Env) start(ctx context.Context, args []string) (err error) {
+// start sets up the provider and e.Tracing, which the caller closes.
+func (e *Env) start(ctx context.Context, c *Command, fs *Flags, args []string) (err error) {
 	for _, arg := range args {
 		if e.TraceFile != "" && sameFile(arg, e.TraceFile) {
 			return Usagef("--trace would overwrite %s", arg)
@@ -81,8 +87,14 @@ func (e *Env) start(ctx context.Context, args []string) (err error) {
 	if e.InlineSize%rpcrdma.MinInline != 0 {
 		return Usagef("--inline-size %d: it must be a multiple of %d", e.InlineSize, rpcrdma.MinInline)
 	}
-	if e.Provider, err = provider.New(e.ProviderName, &e.ProviderConfig); err != nil {
+	if e.ClientTLS, e.ServerTLS, err = e.tls.configs(c, fs.Given); err != nil {
 		return err
+	}
+	if e.ProviderConfig.TLS = e.ClientTLS; c.Role == Listens {
+		e.ProviderConfig.TLS = e.ServerTLS
+	}
+	if e.Provider, err = provider.New(e.ProviderName, &e.ProviderConfig); err != nil {
+		return Usagef("%w", err)
 	}
 	e.Tracing, err = telemetry.Start(ctx, telemetry.Config{
 		Service:    "rpcping",
@@ -127,7 +139,7 @@ func sameFile(a, b string) bool {
 }
 
 // ClientConfig returns a client's settings. It reconnects for ever, so give
-// each call a deadline of e.timeout.
+// each call a deadline of e.Timeout.
 func (e *Env) ClientConfig() *xprt.Config {
 	return &xprt.Config{
 		Credits:        e.Credits,
@@ -138,7 +150,7 @@ func (e *Env) ClientConfig() *xprt.Config {
 	}
 }
 
-// Dial connects within e.timeout. cfg is from clientConfig, or nil for just that.
+// Dial connects within e.Timeout. cfg is from ClientConfig, or nil for just that.
 func (e *Env) Dial(ctx context.Context, addr string, cfg *xprt.Config) (*xprt.Client, xprt.ConnInfo, error) {
 	if cfg == nil {
 		cfg = e.ClientConfig()

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -100,6 +101,9 @@ func (e wordedError) Unwrap() error { return e.cause }
 
 // DialError words a failed dial so that it names the address, once.
 func DialError(addr string, err error) error {
+	if errors.As(err, new(x509.UnknownAuthorityError)) {
+		err = fmt.Errorf("%w (--tls-ca)", err)
+	}
 	return fmt.Errorf("cannot connect to %s: %w", addr, wordedError{Wording{addressSaid: true}, err})
 }
 

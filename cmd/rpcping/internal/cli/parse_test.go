@@ -36,7 +36,7 @@ func TestParseProgram(t *testing.T) {
 func TestFabricFlags(t *testing.T) {
 	e := new(Env)
 	fs := newFlagSet()
-	e.declareFlags(fs, Listens)
+	e.declareFlags(fs, &Command{Role: Listens})
 	if err := fs.Parse(strings.Fields("--traffic-class 104 --mtu 1024 --ack-timeout 1s --segment-size 1k --no-gso")); err != nil {
 		t.Fatal(err)
 	}

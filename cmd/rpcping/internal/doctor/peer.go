@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -35,6 +36,7 @@ type attempt struct {
 
 // examinePeer returns an error if the peer is of no use as things stand.
 func (d *doctor) examinePeer(ctx context.Context, addr string, haveDevice bool) error {
+	d.ProviderConfig.TLS = d.ClientTLSFor(addr)
 	attempts := d.dialAll(ctx, addr, haveDevice)
 	var chosen *attempt
 	for _, a := range attempts {
@@ -83,7 +85,9 @@ func (d *doctor) dialAll(ctx context.Context, addr string, haveDevice bool) (att
 	names := []string{d.ProviderName}
 	if d.ProviderName == "auto" {
 		names = []string{"ibv", "iwarp", "roce"}
-		if !haveDevice {
+		if d.ClientTLS != nil {
+			names = []string{"iwarp"}
+		} else if !haveDevice {
 			names = names[1:]
 		}
 	}
@@ -129,6 +133,10 @@ func cureForDial(a *attempt, addr string) string {
 		return "" // the error has it
 	case errors.Is(a.err, errors.ErrUnsupported):
 		return "use another provider, or a build that has this one"
+	case errors.As(a.err, new(*tls.CertificateVerificationError)):
+		return "dial a name that the server's certificate has, and give its authority with --tls-ca"
+	case a.provider == "shm":
+		return "check that the server runs on this host, with --provider shm"
 	case unknown:
 		return "check the name, or give an IP address"
 	case errors.Is(a.err, verbs.ErrMTU):

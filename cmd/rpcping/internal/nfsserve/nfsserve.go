@@ -49,6 +49,7 @@ var everyone = []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustPars
 func setup(fs *cli.Flags) cli.RunFunc {
 	cfg, dirCfg := nfsd.Config{Allow: everyone}, nfsd.DirConfig{}
 	flags := service.DeclareFlags(fs, "rdma://127.0.0.1", "tcp://127.0.0.1")
+	kerberos := cli.DeclareKerberos(fs, cli.Listens)
 	fs.BoolVar(&cfg.ReadOnly, "read-only", false, "refuse every change")
 	fs.BoolVar(&cfg.NoRootSquash, "no-root-squash", false, "let a client's root be root, and not nobody")
 	fs.StringVar(&dirCfg.StateDir, "state", "", "keep what must outlast a restart in `DIR` (default: under the user's state directory)")
@@ -62,6 +63,10 @@ func setup(fs *cli.Flags) cli.RunFunc {
 		}
 		s, err := flags.Service(ctx, e)
 		if err != nil {
+			return err
+		}
+		cfg.Security = kerberos.Service
+		if cfg.Kerberos, err = kerberos.Acceptor(); err != nil {
 			return err
 		}
 		dir, err := nfsd.OpenDir(args[0], &dirCfg)

@@ -46,6 +46,7 @@ type pinger struct {
 	count            int // 0 for no end
 	interval         time.Duration
 	quiet            bool
+	kerberos         *cli.Kerberos
 
 	peer    string
 	result  cli.Measurement
@@ -62,6 +63,7 @@ func setupPing(fs *cli.Flags) cli.RunFunc {
 	interval := fs.Duration("interval,i", time.Second, 0, "start a call every `DURATION`, such as 0.2 or 200ms")
 	quiet := fs.BoolP("quiet", "q", false, "print only the first line and the summary")
 	version := fs.Count("vers", 0, 0, math.MaxInt32, "version `N` of the program (default: its usual one, 3 for NFS)")
+	kerberos := cli.DeclareKerberos(fs, cli.Connects)
 	prog := fs.Program("prog", "the program: a number `N`, or a name such as nfs, nfsacl or test")
 
 	return func(ctx context.Context, e *cli.Env, args []string) error {
@@ -76,7 +78,7 @@ func setupPing(fs *cli.Flags) cli.RunFunc {
 		if err != nil {
 			return err
 		}
-		p := &pinger{Env: e, program: *prog, version: uint32(*version), count: *count, interval: *interval, quiet: *quiet}
+		p := &pinger{Env: e, program: *prog, version: uint32(*version), count: *count, interval: *interval, quiet: *quiet, kerberos: kerberos}
 		if !fs.Given("vers") {
 			p.version = cmp.Or(cli.UsualVersion(*prog), 3)
 		}
@@ -106,10 +108,12 @@ func (p *pinger) run(ctx context.Context, addr string) error {
 	before := load.Mallocs()
 	p.epoch = time.Now()
 	stopProgress := p.Stderr.ShowProgress(p.progress)
-	p.loop(ctx, c)
+	calls, done := p.kerberos.Protect(c, addr)
+	p.loop(ctx, calls)
 	p.result.Elapsed, p.result.Mallocs = time.Since(p.epoch), load.Mallocs()-before
 	p.result.Calls, p.result.Errors = p.calls.Load(), p.failures.Load()
 	stopProgress()
+	done()
 	_ = c.Close() // the calls have ended, so nothing is left to fail
 
 	p.summarize(addr, c.Stats())
@@ -122,7 +126,7 @@ func (p *pinger) run(ctx context.Context, addr string) error {
 	return nil
 }
 
-func (p *pinger) loop(ctx context.Context, c *xprt.Client) {
+func (p *pinger) loop(ctx context.Context, c xprt.RoundTripper) {
 	client := oncrpc.NewClient(c, p.program, p.version, &oncrpc.Config{Timeout: p.Timeout})
 	pause := time.NewTimer(0)
 	defer pause.Stop()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
@@ -13,6 +14,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 )
 
 // Command is 'rpcping serve'.
@@ -39,6 +41,7 @@ func setupServe(fs *cli.Flags) cli.RunFunc {
 	listen := fs.String("listen", ":"+address.RDMAPort, "listen on `ADDR`; no host means every address, and port 0 a free port")
 	pool := fs.Bool("pool", false, "run handlers on the pool of goroutines, not on the connection's reader")
 	limits := cli.DeclareLimits(fs)
+	kerberos := cli.DeclareKerberos(fs, cli.Listens)
 
 	return func(ctx context.Context, e *cli.Env, args []string) error {
 		if len(args) > 0 {
@@ -55,6 +58,13 @@ func setupServe(fs *cli.Flags) cli.RunFunc {
 		s.Handler = &testprog.Handler{MaxSource: s.MaxMessage}
 		if *pool {
 			s.Handler = xprt.HandlerFunc(s.Handler.ServeRPC)
+		}
+		acceptor, err := kerberos.Acceptor()
+		if err != nil {
+			return err
+		}
+		if acceptor != nil {
+			s.Handler = &gss.Server{Acceptor: acceptor, Handler: s.Handler, Least: kerberos.Service, Logger: e.Logger(slog.LevelWarn)}
 		}
 		return serveUntilDone(ctx, e, s, addr, *limits.Drain)
 	}

@@ -3,10 +3,8 @@ package service
 import (
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -14,11 +12,8 @@ import (
 	"sync/atomic"
 	"unicode"
 
-	encoding "golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 )
-
-const maxAllowFile = 1 << 20
 
 var lineEnd = regexp.MustCompile(`\r*\n|\r`)
 
@@ -82,17 +77,9 @@ func parsePrefix(s string) (netip.Prefix, error) {
 // Load reads File and returns its number of entries. After an error the list is
 // as it was.
 func (l *AllowList) Load() (entries int, err error) {
-	f, err := os.Open(l.File)
+	text, err := cli.ReadText(l.File)
 	if err != nil {
 		return 0, err
-	}
-	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, encoding.BOMOverride(transform.Nop)), maxAllowFile+1))
-	if err != nil {
-		return 0, err
-	}
-	if len(text) > maxAllowFile {
-		return 0, errors.New(l.File + " is longer than 1 MiB")
 	}
 	var prefixes []netip.Prefix
 	for i, line := range lineEnd.Split(string(text), -1) {

@@ -40,7 +40,7 @@ func TestAllowFile(t *testing.T) {
 	for _, step := range []struct{ text, complaint, allowed string }{
 		{"# the lab\r\n192.0.2.1, 192.0.2.2\t# two\r\n\r\n2001:db8::/32", "", "192.0.2.1 192.0.2.2 2001:db8::1"},
 		{"192.0.2.3\nnfs1\n", `line 2: "nfs1"`, "192.0.2.1 192.0.2.2 2001:db8::1"},
-		{strings.Repeat("192.0.2.3\n", maxAllowFile/10+1), "longer than", "192.0.2.1 192.0.2.2 2001:db8::1"},
+		{strings.Repeat("192.0.2.3\n", 1<<20/10+1), "longer than", "192.0.2.1 192.0.2.2 2001:db8::1"},
 		{"192.0.2.3", "", "192.0.2.3"},
 		{"\ufeff192.0.2.1\n", "", "192.0.2.1"},
 		{"# CR alone\r192.0.2.2\r#192.0.2.1\r", "", "192.0.2.2"},

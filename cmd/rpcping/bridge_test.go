@@ -82,7 +82,7 @@ func launch(t *testing.T, listeners int, args ...string) *daemon {
 	t.Cleanup(func() { b.stop() })
 	for range listeners {
 		line, _ := stdout.ReadString('\n')
-		m := regexp.MustCompile(`^(?:bridging|serving \S+ on) (\S+) (?:to \S+ )?over (iwarp|roce|tcp)\n`).FindStringSubmatch(line)
+		m := regexp.MustCompile(`^(?:bridging|serving \S+ on) (\S+) (?:to \S+ )?over (iwarp|roce|shm|tcp)\n`).FindStringSubmatch(line)
 		if m == nil {
 			t.Fatalf("it printed %q, then %+v", line, b.stop())
 		}

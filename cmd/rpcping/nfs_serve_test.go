@@ -3,13 +3,16 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/krb5test"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 )
 
@@ -63,4 +66,47 @@ func TestNFSServeKeepsOutByDefault(t *testing.T) {
 		_, nfs = serveDir(t, export)
 		nfs("nfs get @:/secret -").want(t, cli.ExitFailed, "permission denied")
 	}
+}
+
+func TestNFSServeSecurely(t *testing.T) {
+	t.Chdir(t.TempDir())
+	writeCertificate(t, "server")
+	realm := krb5test.New(t, "nfs/localhost", 18)
+	t.Setenv("KRB5CCNAME", realm.Login(t, "alice", time.Hour))
+	shell(t, "mkdir -m 755 export; echo text >export/f; chmod 644 export/f")
+	for name, tc := range map[string]struct {
+		server        []string
+		flags, option string
+	}{
+		"TLS":      {asServer, "--tls-ca server.crt", "xprtsec=tls"},
+		"Kerberos": {[]string{"--keytab", realm.Keytab}, "--sec krb5i", "sec=krb5p"},
+	} {
+		d := launch(t, 2, append([]string{"nfs", "serve", "export", "--provider", "iwarp", "--state", t.TempDir(), "--listen", "rdma://127.0.0.1:0", "--listen", "tcp://:0"}, tc.server...)...)
+		port := func(i int) string { return d.urls[i][strings.LastIndex(d.urls[i], ":")+1:] }
+		for i, proto := range []string{"rdma", "tcp"} {
+			for _, version := range []string{"3", "4.1"} {
+				url := fmt.Sprintf("nfs://localhost:%s/f?proto=%s&vers=%s&mountport=%s", port(i), proto, version, port(1))
+				get := func(url, flags string) outcome {
+					return rpcping(t, append([]string{"nfs", "get", url, "-", "--provider", "iwarp"}, strings.Fields(flags)...)...)
+				}
+				get(url, tc.flags).want(t, cli.ExitOK, "text")
+				get(url, "").want(t, cli.ExitFailed)
+				if res := get(url+"&"+tc.option, ""); res.stdout != "text\n" && !strings.Contains(res.stderr, "(--tls-ca)") {
+					t.Errorf("%s by the URL: %+v", name, res)
+				}
+			}
+		}
+		d.stop()
+	}
+}
+
+func TestSharedMemory(t *testing.T) {
+	addr, _ := startServe(t, "--provider", "shm")
+	benchJSON(t, addr, "--provider", "shm", "--op", "echo", "--size", "1M", "-c", "4", "--verify")
+
+	t.Chdir(t.TempDir())
+	writeFile(t, "a", nfsData)
+	d := launch(t, 1, "nfs", "serve", ".", "--no-root-squash", "--state", t.TempDir(), "--listen", "rdma://"+loopback.Addr().String()+":0?provider=shm")
+	rpcping(t, "nfs", "put", "a", strings.TrimPrefix(d.urls[0], "rdma://")+":/b", "--provider", "shm").want(t, cli.ExitOK, "over shm")
+	wantFiles(t, map[string][]byte{"a": nfsData, "b": nfsData})
 }

@@ -284,3 +284,16 @@ func TestNFSPutCountsWhatItWritesAgain(t *testing.T) {
 		t.Errorf("%d bytes were committed", len(got))
 	}
 }
+
+func TestNFSWaitsOutAGraceTime(t *testing.T) {
+	s, nfs := startNFS(t.Context(), t, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
+		if op == "READ" && n <= 3 {
+			return nfstest.Grace
+		}
+		return 0
+	}})
+	s.SetFile("f", []byte("data"))
+	if res := nfs("nfs get @:/export/f -"); res.status != cli.ExitOK || res.stdout != "data" || strings.Count(res.stderr, "grace time") != 1 {
+		t.Errorf("%+v", res)
+	}
+}

@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -173,6 +174,7 @@ func TestCopyOpensNothingWiderThanCp(t *testing.T) {
 		shell(t, `mkdir -p src/sealed ours/src; cd src; touch old open read-only setuid sealed/f
 			chmod 666 open; chmod 444 read-only; chmod 4755 setuid; chmod 555 sealed
 			cd ..; touch ours/src/old; chmod 600 ours/src/old
+			chown 12:34 ours/src/old 2>/dev/null || true
 			cp -a ours cps; cp -R src cps`)
 		defer shell(t, "chmod -R u+w .")
 		copyTo("-r", "src", "ours").want(t, cli.ExitOK)
@@ -186,6 +188,40 @@ func TestCopyKeepsHoles(t *testing.T) {
 		shell(t, "truncate -s 1000001 f; echo one >>f; truncate -s 3M f; echo two >>f; truncate -s 5000003 f")
 		copyTo("", "f", "g").want(t, cli.ExitOK)
 		shell(t, "cmp f g; test $(stat -c %b g) -le $(($(stat -c %b f) + 64))")
+	})
+}
+
+func TestCopyPreserves(t *testing.T) {
+	eachWay(t, func(t *testing.T, copyTo func(flags, sources, dst string) outcome) {
+		shell(t, `mkdir -p src/d/sealed; cd src; echo 1 >f; ln f d/hard; ln -s nowhere link; mkfifo pipe; echo 2 >d/sealed/g
+			chown -h 12:34 f link pipe d 2>/dev/null || true
+			chmod 6750 f; chmod 3777 d; chmod 500 d/sealed
+			find . -exec touch -h -d '2001-02-03 04:05:06.789' {} +`)
+		defer shell(t, "chmod -R u+w .")
+		const describe = "; find . -printf '%p %y %m %U:%G %n %T@ %l\\n' | sort"
+		for _, flags := range []string{"", "--update"} {
+			copyTo("-r --preserve "+flags, "src/.", "dst").want(t, cli.ExitOK)
+			wantShell(t, "cd dst"+describe, shell(t, "cd src"+describe))
+		}
+	})
+}
+
+// Every level of a deep tree costs the same number of calls.
+func TestTreeCostsWhatItsEntriesDo(t *testing.T) {
+	eachWay(t, func(t *testing.T, copyTo func(flags, sources, dst string) outcome) {
+		calls := func(levels int) uint64 {
+			top := fmt.Sprint("top", levels)
+			shell(t, fmt.Sprintf("mkdir %s; cd %[1]s; for i in $(seq %d); do echo $i >f; mkdir d; cd d; done", top, levels))
+			var r cli.Report
+			nfstest.Must(t, json.Unmarshal([]byte(copyTo("-r --json", top, "copy"+top).stdout), &r))
+			shell(t, "diff -r "+top+" copy"+top)
+			return r.Calls
+		}
+		const more, mostForALevel = 30, 12
+		extra := calls(2+more) - calls(2)
+		if t.Logf("%.1f calls for a directory and its file", float64(extra)/more); extra > more*mostForALevel {
+			t.Error("that is too many")
+		}
 	})
 }
 

@@ -101,10 +101,15 @@ func (e wordedError) Unwrap() error { return e.cause }
 
 // DialError words a failed dial so that it names the address, once.
 func DialError(addr string, err error) error {
+	return fmt.Errorf("cannot connect to %s: %w", addr, wordedError{Wording{addressSaid: true}, WithTLSHint(err)})
+}
+
+// WithTLSHint names the flag that cures a certificate from an unknown authority.
+func WithTLSHint(err error) error {
 	if errors.As(err, new(x509.UnknownAuthorityError)) {
-		err = fmt.Errorf("%w (--tls-ca)", err)
+		return fmt.Errorf("%w (--tls-ca)", err)
 	}
-	return fmt.Errorf("cannot connect to %s: %w", addr, wordedError{Wording{addressSaid: true}, err})
+	return err
 }
 
 // DialReason is why a dial failed, without the address.

@@ -89,7 +89,7 @@ func (r *run) put(ctx context.Context, args []string) error {
 	if first == "-" && dst.namesDirectory() {
 		return cli.Usagef("%q names no file for standard input to go to", dst.shown)
 	}
-	r.options.Privileged = r.config.Cred.UID == 0
+	r.options.Privileged = *cmp.Or(r.server.UID, &r.config.Cred.UID) == 0
 	return r.do(ctx, func() (err error) {
 		var m *treecopy.Mount
 		name, isTree := ".", len(sources) == 1 && first != "-" && isDir(first)
@@ -169,7 +169,7 @@ func (r *run) get(ctx context.Context, args []string) error {
 		var unmounted error
 		for _, src := range sources {
 			m, name, err := mount(ctx, src)
-			if err != nil && (len(sources) == 1 || ctx.Err() != nil) {
+			if err != nil && (len(sources) == 1 || len(r.clients) == 0 || ctx.Err() != nil) {
 				return src.failed(err)
 			}
 			if err != nil {
@@ -223,7 +223,6 @@ func (r *run) copy(ctx context.Context, pairs []pair, dst string, stream func(*t
 	err := c.Wait()
 	stopProgress()
 	r.result.Files, r.result.Bytes = c.Files.Load(), c.Bytes.Load()
-	r.result.Rewritten = c.Rewritten.Load()
 
 	many, failed := r.options.Recursive || len(pairs) > 1, c.Failed.Load()
 	switch {

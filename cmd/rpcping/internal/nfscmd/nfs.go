@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/nfsserve"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
@@ -44,7 +46,7 @@ and one that exists gets the copy inside it. DIR/. means what is in DIR.`,
 	Examples: []string{
 		"rpcping nfs put big.bin nfs1:/export/big.bin --trace put.json",
 		"rpcping nfs get nfs://[2001:db8::2]/export/big.bin . --provider roce",
-		"rpcping nfs put -r --update --exclude '*.tmp' train nfs1:/export/",
+		"rpcping nfs put -r --preserve --update --exclude '*.tmp' train nfs1:/export/",
 		"rpcping nfs ls -l nfs1:/export",
 	},
 	Role:  cli.Connects,
@@ -60,8 +62,8 @@ type verb struct {
 }
 
 var (
-	verbFlags = []string{"recursive", "long", "parents", "update", "exclude"}
-	copyFlags = []string{"recursive", "update", "exclude"}
+	verbFlags = []string{"recursive", "long", "parents", "preserve", "update", "exclude"}
+	copyFlags = []string{"recursive", "preserve", "update", "exclude"}
 
 	verbs = map[string]verb{
 		"put":   {(*run).put, copyFlags},
@@ -85,6 +87,7 @@ func setup(flags *cli.Flags) cli.RunFunc {
 	flags.BoolVarP(&r.options.Recursive, "recursive", "r", false, "put, get, rm: take a directory and all that is in it")
 	flags.BoolVarP(&r.long, "long", "l", false, "ls: show modes, owners, sizes, times and the targets of links")
 	flags.BoolVarP(&r.parents, "parents", "p", false, "mkdir: make the parents too, and accept a directory that exists")
+	flags.BoolVar(&r.options.Preserve, "preserve", false, "put, get: keep owners, modes, times, hard links, special files and extended attributes")
 	flags.BoolVar(&r.options.Update, "update", false, "put, get: skip a file that is there already, with that size and no older")
 	flags.Func("exclude", "put, get: leave out what matches `PATTERN`, such as '*.tmp' or /logs/; may be repeated", r.options.Exclude.Add)
 	flags.BoolVar(&r.options.IgnoreMtime, "ignore-mtime", false, "put, get: keep a file whose modification time changes meanwhile")
@@ -107,6 +110,15 @@ func setup(flags *cli.Flags) cli.RunFunc {
 		if r.session, err = newSession(e); err != nil {
 			return err
 		}
+		if e.TraceFile != "" && e.Slow == 0 { // The whole command is then one trace.
+			var span trace.Span
+			ctx, span = e.Tracing.TracerProvider.Tracer("github.com/xprtrdma/xprtrdma/cmd/rpcping").Start(ctx, "nfs "+args[0])
+			defer func() {
+				if len(r.clients) > 0 { // After bad usage nothing may be written to the file.
+					span.End()
+				}
+			}()
+		}
 		return v.run(r, ctx, args[1:])
 	}
 }
@@ -125,6 +137,8 @@ func (r *run) each(ctx context.Context, args []string, work func(remote) error) 
 			switch failure := work(file); {
 			case ctx.Err() != nil:
 				return ctx.Err()
+			case failure != nil && len(r.clients) == 0: // The server cannot be reached.
+				return file.failed(failure)
 			case failure != nil:
 				r.Warnf("%v", r.Explain(file.failed(failure)))
 				err = cli.ErrReported

@@ -3,11 +3,12 @@ package nfscmd
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"path"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -20,7 +21,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
-	"github.com/xprtrdma/xprtrdma/internal/reserved"
+	"github.com/xprtrdma/xprtrdma/verbs/provider"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 )
@@ -59,20 +60,24 @@ func split(p string) (dir, name string) {
 	return "/" + strings.Trim(dir, "/"), name
 }
 
-// A session is a command's connection to one server, its mounts there, and its report.
+// A session is a command's mounts of one server, and its report.
 type session struct {
 	*cli.Env
-	config nfs.Config
-	server address.Remote // without a path
+	config   nfs.Config
+	kerberos *cli.Kerberos
+	server   address.Remote // without a path
 
-	tally    cli.Tally
-	stats    func() xprt.Stats
-	provider string // for --json
-	over     string // for people
+	tally cli.Tally
 
-	mu      sync.Mutex
-	mounts  map[string]*treecopy.Mount
-	mounted time.Time // the first
+	mu       sync.Mutex
+	clients  []*xprt.Client // all that were dialled
+	provider string         // for --json
+	over     string         // for people
+	mounts   map[string]*treecopy.Mount
+	first    *treecopy.Mount // It owns the connection that later ones use.
+	mounted  time.Time       // when it was made
+
+	waits waits
 
 	// These are for the command to set.
 	result  result
@@ -93,10 +98,11 @@ type result struct {
 // session once they are parsed.
 func declareSessionFlags(flags *cli.Flags) func(*cli.Env) (*session, error) {
 	s := &session{tally: cli.NewTally(), mounts: map[string]*treecopy.Mount{}}
+	s.kerberos = cli.DeclareKerberos(flags, cli.Connects)
 	c := &s.config
 	c.Cred, c.Umask = nfs.ProcessCred(), &treecopy.Umask
 	flags.BoolVar(&c.TCP, "tcp", false, "use TCP, by default to port 2049, in place of RDMA")
-	flags.Func("vers", "the `VERSION` of NFS: 3 or 4.1 (default: 4.1 where the server has it)", func(text string) (err error) {
+	flags.Func("vers", "the `VERSION` of NFS: 3, 4.1 or 4.2 (default: the latest that the server has)", func(text string) (err error) {
 		c.Version, err = address.Version(text)
 		return err
 	})
@@ -117,7 +123,9 @@ func declareSessionFlags(flags *cli.Flags) func(*cli.Env) (*session, error) {
 		if c.TCP && flags.Given("provider") {
 			return nil, cli.Usagef("--tcp uses no RDMA, and so no --provider")
 		}
-		s.Env = e
+		s.Env, s.waits.warnf = e, e.Warnf
+		c.TraceNames = e.TraceFile != ""
+		c.Wrap, c.Waiting, c.Security = s.wrap, s.waits.note, s.kerberos.Service
 		c.MountPort, c.BlockSize, c.Depth = uint16(*mountPort), *size, *depth
 		c.Source, c.Timeout = e.ProviderConfig.Source, e.Timeout
 		if !flags.Given("timeout") {
@@ -147,12 +155,33 @@ func (s *session) parse(args ...string) (files []remote, err error) {
 		}
 		s.server = r
 	}
-	return files, nil
+	return files, s.configure()
+}
+
+// configure completes the settings, now that the URL's options are known.
+func (s *session) configure() (err error) {
+	c, r := &s.config, &s.server
+	if s.kerberos.Asked() || strings.HasPrefix(r.Sec, "krb5") {
+		c.Kerberos = s.kerberos.Initiator()
+	}
+	if r.XprtSec == "tls" || r.XprtSec == "mtls" {
+		s.ClientTLS, r.XprtSec = cmp.Or(s.ClientTLS, new(tls.Config)), ""
+	}
+	c.Transport = *s.ClientConfig()
+	c.Transport.Reconnects = 0 // The default is for ever, unless there are other addresses to go to.
+	switch settings := s.ProviderConfig; {
+	case r.Proto == "tcp":
+		c.Transport.TLS = s.ClientTLSFor(r.Addr())
+	case r.Sources == nil || s.ProviderName != "auto" || s.ClientTLS != nil: // Otherwise each source needs a provider of its own.
+		settings.TLS = s.ClientTLSFor(r.Addr())
+		c.Provider, err = provider.New(s.ProviderName, &settings)
+	}
+	return err
 }
 
 // A meteredConn counts and times the calls that go through it, and gives each --timeout.
 type meteredConn struct {
-	nfs.Conn
+	*xprt.Client
 	session *session
 }
 
@@ -161,51 +190,36 @@ func (c meteredConn) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Repl
 		defer func(own time.Time) { call.Deadline = own }(call.Deadline)
 		call.Deadline = limit
 	}
-	return c.session.tally.RoundTrip(ctx, c.Conn, call)
+	return c.session.tally.RoundTrip(ctx, c.Client, call)
 }
 
-func (s *session) connect(ctx context.Context) (io.Closer, error) {
-	addr, cfg := s.server.Addr(), s.ClientConfig()
-	cfg.Connections = s.server.Connections
-	if s.server.Proto != "tcp" {
-		client, info, err := s.Dial(ctx, addr, cfg)
-		if err != nil {
-			return nil, err
-		}
-		s.server.Host, s.config.Provider = info.Verbs.RemoteAddr.Addr().String(), info.Verbs.Provider
-		s.config.Conn, s.stats = meteredConn{client, s}, client.Stats
-		s.provider, s.over = info.Verbs.Provider.Name(), cli.DescribeProvider(info.Verbs)
-		return client, nil
+// wrap is called for each client that a mount dials, while s.mu is held.
+func (s *session) wrap(client *xprt.Client) nfs.Conn {
+	s.clients = append(s.clients, client)
+	if conns := client.Conns(); len(conns) > 0 && conns[0].Verbs.Provider != nil {
+		s.provider, s.over = conns[0].Verbs.Provider.Name(), cli.DescribeProvider(conns[0].Verbs)
+	} else if s.server.Proto == "tcp" {
+		s.provider, s.over = "tcp", "TCP"
 	}
-	dialer := &reserved.Dialer{Source: s.config.Source, First: reserved.Prefer}
-	client, err := xprt.DialTCP(ctx, dialer.Dial, addr, cfg)
-	if err != nil {
-		return nil, cli.DialError(addr, s.Explain(err))
-	}
-	s.config.Conn, s.stats = meteredConn{client, s}, client.Stats
-	s.provider, s.over = "tcp", "TCP"
-	return client, nil
+	return meteredConn{client, s}
 }
 
-// do connects, does the work, unmounts and reports.
+// do does the work, unmounts and reports.
 func (s *session) do(ctx context.Context, work func() error) error {
-	client, err := s.connect(ctx)
-	if err != nil {
-		return err
-	}
 	before := load.Mallocs()
-	err = work()
+	err := work()
+	if len(s.clients) == 0 {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		return s.Explain(err)
+	}
 	m := &s.tally.Result
 	m.Mallocs, m.Bytes = load.Mallocs()-before, uint64(s.result.Bytes)
-	if len(s.mounts) > 0 {
+	if s.first != nil {
 		m.Elapsed = time.Since(s.mounted)
 	}
-	farewell, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewellTime)
-	defer cancel()
-	for _, mount := range s.mounts {
-		_ = mount.Unmount(farewell) // A file that was not closed, or a change in doubt, has failed the work already.
-	}
-	_ = client.Close() // The calls have ended, so nothing is left to fail.
+	s.unmount(ctx)
 
 	if err != nil {
 		m.Errors = max(m.Errors, 1)
@@ -214,6 +228,37 @@ func (s *session) do(ctx context.Context, work func() error) error {
 	}
 	s.result.Report = cli.NewReport(s.provider, *m, s.stats())
 	return cmp.Or(s.PrintJSON(s.result), s.Explain(err))
+}
+
+// unmount reports nothing: a file that was not closed, or a change whose outcome is not
+// known, has failed the work already.
+func (s *session) unmount(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewellTime)
+	defer cancel()
+	for _, m := range s.mounts {
+		if s.result.Rewritten += m.Rewritten(); m != s.first {
+			_ = m.Unmount(ctx)
+		}
+	}
+	if s.first != nil {
+		_ = s.first.Unmount(ctx)
+	}
+}
+
+// stats adds up the clients' counters.
+func (s *session) stats() (sum xprt.Stats) {
+	for _, c := range s.clients {
+		one := reflect.ValueOf(c.Stats())
+		for field, total := range reflect.ValueOf(&sum).Elem().Fields() {
+			switch v := one.FieldByIndex(field.Index); {
+			case v.CanUint():
+				total.SetUint(total.Uint() + v.Uint())
+			case v.CanInt():
+				total.SetInt(total.Int() + v.Int())
+			}
+		}
+	}
+	return sum
 }
 
 func (s *session) summarize(m cli.Measurement) {
@@ -241,21 +286,36 @@ func (s *session) mount(ctx context.Context, dir string) (*treecopy.Mount, error
 	if m := s.mounts[dir]; m != nil {
 		return m, nil
 	}
-	if len(s.mounts) == 0 {
-		defer s.Stderr.ShowProgress(func() string { return "mounting " + dir })()
-		defer func() { s.mounted = time.Now() }()
+	if s.first == nil {
+		defer s.Stderr.ShowProgress(func() string { return "mounting " + dir + " of " + s.server.Host })()
 	}
 	fsys, err := nfs.Mount(ctx, s.url(dir), &s.config)
 	if errors.Is(err, nfs.ErrNoMountPort) {
 		err = fmt.Errorf("%w; if you know its port, give --mount-port", cli.WithoutPath(err))
 	}
 	if err != nil {
-		return nil, err
+		return nil, cli.WithTLSHint(cli.WithoutPath(err))
 	}
 	s.mounts[dir] = &treecopy.Mount{FS: fsys, Below: func(ctx context.Context, name string) (*treecopy.Mount, error) {
 		return s.mount(ctx, strings.TrimSuffix(dir, "/")+"/"+name)
 	}}
+	if s.first == nil {
+		s.first, s.mounted = s.mounts[dir], time.Now()
+		s.shareConnection()
+	}
 	return s.mounts[dir], nil
+}
+
+// shareConnection makes later mounts use the first one's connection, and so its server.
+func (s *session) shareConnection() {
+	if s.server.Servers != nil || s.server.Sources != nil {
+		return
+	}
+	client := s.clients[len(s.clients)-1]
+	s.config.Conn = meteredConn{client, s}
+	if s.config.Kerberos == nil { // A ticket is for the name.
+		s.server.Host = client.RemoteAddr().Addr().Unmap().String()
+	}
 }
 
 // exports returns what the server's MOUNT lists, if it has one.
@@ -282,4 +342,37 @@ func (s *session) mountNearest(ctx context.Context, file remote) (*treecopy.Moun
 		return s.mountParent(ctx, file)
 	}
 	return m, ".", err
+}
+
+// waits tells the user why nothing moves while the server asks its clients to wait.
+type waits struct {
+	warnf func(format string, a ...any)
+
+	mu          sync.Mutex
+	began, last time.Time // of the present wait
+	told        bool
+}
+
+// note is called ahead of each pause. A busy server's delay is mostly short, and worth
+// a word only if it lasts. A grace time is long.
+func (w *waits) note(cause error) {
+	const graceStatus, worthTelling, newWait = nfs.Status(10013), 5 * time.Second, 30 * time.Second
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	now := time.Now()
+	if now.Sub(w.last) > newWait {
+		w.began, w.told = now, false
+	}
+	w.last = now
+	switch status, _ := errors.AsType[nfs.Status](cause); {
+	case w.told:
+		return
+	case status == graceStatus:
+		w.warnf("the server has restarted and is in its grace time, which is usually 90 s; waiting for it")
+	case now.Sub(w.began) >= worthTelling:
+		w.warnf("the server asks for a delay; waiting for it")
+	default:
+		return
+	}
+	w.told = true
 }

@@ -134,21 +134,6 @@ func (r *reader) Read(p []byte) (int, error) {
 	return n, cmp.Or(r.count(n), err)
 }
 
-// Seek goes back only to write again what a restarted server has lost.
-func (r *reader) Seek(offset int64, whence int) (int64, error) {
-	in, ok := r.in.(io.Seeker)
-	if !ok {
-		return 0, errors.ErrUnsupported
-	}
-	at, err := in.Seek(offset, whence)
-	if err == nil {
-		r.c.Bytes.Add(at - r.done)
-		r.c.Rewritten.Add(r.done - at)
-		r.done = at
-	}
-	return at, err
-}
-
 type writerFunc func(p []byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }

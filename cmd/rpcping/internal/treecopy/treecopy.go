@@ -179,11 +179,10 @@ type Options struct {
 // A Copier makes the copies of one command. One goroutine calls its methods, but
 // any may read its counts.
 type Copier struct {
-	Files     atomic.Int64 // regular ones that were copied
-	Bytes     atomic.Int64 // that were read from those
-	Passed    atomic.Int64 // bytes of holes, and of files that needed no copy
-	Failed    atomic.Int64 // entries
-	Rewritten atomic.Int64
+	Files  atomic.Int64 // regular ones that were copied
+	Bytes  atomic.Int64 // that were read from those
+	Passed atomic.Int64 // bytes of holes, and of files that needed no copy
+	Failed atomic.Int64 // entries
 
 	Options
 	ctx  context.Context

@@ -171,7 +171,9 @@ func (s *session) configure() (err error) {
 	c.Transport.Reconnects = 0 // The default is for ever, unless there are other addresses to go to.
 	switch settings := s.ProviderConfig; {
 	case r.Proto == "tcp":
-		c.Transport.TLS = s.ClientTLSFor(r.Addr())
+		if s.ClientTLS != nil {
+			err = cli.Usagef("TLS needs iwarp")
+		}
 	case r.Sources == nil || s.ProviderName != "auto" || s.ClientTLS != nil: // Otherwise each source needs a provider of its own.
 		settings.TLS = s.ClientTLSFor(r.Addr())
 		c.Provider, err = provider.New(s.ProviderName, &settings)

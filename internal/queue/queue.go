@@ -44,8 +44,8 @@ type state uint8
 
 const (
 	idle      state = iota // the queue is empty
-	gathering                   // the timer is set
-	working                     // work is running
+	gathering              // the timer is set
+	working                // work is running
 )
 
 // A waiter's channel is closed once that many items have been handled.

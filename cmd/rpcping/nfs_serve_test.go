@@ -78,6 +78,7 @@ func TestNFSServeSecurely(t *testing.T) {
 		server        []string
 		flags, option string
 	}{
+		"TLS":      {asServer, "--tls-ca server.crt", "xprtsec=tls"},
 		"Kerberos": {[]string{"--keytab", realm.Keytab}, "--sec krb5i", "sec=krb5p"},
 	} {
 		d := launch(t, 2, append([]string{"nfs", "serve", "export", "--provider", "iwarp", "--state", t.TempDir(), "--listen", "rdma://127.0.0.1:0", "--listen", "tcp://:0"}, tc.server...)...)

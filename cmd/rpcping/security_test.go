@@ -59,6 +59,22 @@ func TestTLS(t *testing.T) {
 	rpcping(t, append(ping, asClient...)...).want(t, cli.ExitOK)
 }
 
+// Each hop has TLS, and each dials a name, which is all that the certificate has.
+func TestTLSThroughBridges(t *testing.T) {
+	t.Chdir(t.TempDir())
+	writeCertificate(t, "server")
+	named := func(url string) string { return strings.Replace(url, "127.0.0.1", "localhost", 1) }
+	flags := append([]string{"--tls-ca", "server.crt"}, asServer...)
+	server, _ := startServe(t, append([]string{"--listen", "127.0.0.1:0"}, asServer...)...)
+	tcp, _ := startBridge(t, "tcp://:0", "rdma://"+named(server), flags...)
+	rdma, _ := startBridge(t, "rdma://127.0.0.1:0", named(tcp), flags...)
+	for range 2 { // The second client's hops are dialled by address.
+		benchJSON(t, named(rdma), "--op", "echo", "--size", "70001", "-c", "4", "--verify", "--tls-ca", "server.crt")
+	}
+	plain, _ := startBridge(t, "rdma://127.0.0.1:0", tcp)
+	rpcping(t, "bench", plain, "--provider", "iwarp", "--op", "echo", "-c", "1").want(t, cli.ExitFailed, "TOOWEAK")
+}
+
 func TestKerberos(t *testing.T) {
 	realm := krb5test.New(t, "nfs/127.0.0.1", 18)
 	t.Setenv("KRB5CCNAME", realm.Login(t, "alice", time.Hour))

@@ -28,6 +28,7 @@ func (b *bridge) handler() xprt.Handler {
 	var h xprt.Handler
 	if b.to.Provider == nil {
 		g := toTCP(b.to.Addr, b.dial)
+		g.TLS = b.tls
 		g.DisconnectAll = true // a mount on the TCP side must ride out a restart of the server too
 		h = g
 	} else {

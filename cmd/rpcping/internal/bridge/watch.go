@@ -156,6 +156,7 @@ func (w *watch) connect(ctx context.Context) (*xprt.Client, error) {
 	// One reconnect covers a server that has merely closed the connection.
 	cfg := &xprt.Config{Credits: 1, Reconnects: 1}
 	if !w.to.IsRDMA() {
+		cfg.TLS = w.tls
 		return xprt.DialTCP(ctx, w.dialPlain, w.to.Addr, cfg)
 	}
 	addr, err := w.rdmaServer(ctx)

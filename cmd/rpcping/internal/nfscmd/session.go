@@ -171,9 +171,7 @@ func (s *session) configure() (err error) {
 	c.Transport.Reconnects = 0 // The default is for ever, unless there are other addresses to go to.
 	switch settings := s.ProviderConfig; {
 	case r.Proto == "tcp":
-		if s.ClientTLS != nil {
-			err = cli.Usagef("TLS needs iwarp")
-		}
+		c.Transport.TLS = s.ClientTLSFor(r.Addr())
 	case r.Sources == nil || s.ProviderName != "auto" || s.ClientTLS != nil: // Otherwise each source needs a provider of its own.
 		settings.TLS = s.ClientTLSFor(r.Addr())
 		c.Provider, err = provider.New(s.ProviderName, &settings)

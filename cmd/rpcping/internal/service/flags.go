@@ -65,6 +65,8 @@ func (f *Flags) Service(ctx context.Context, e *cli.Env) (s *Service, err error)
 	s.Log, s.Drain = logqueue.New(e.Logger(slog.LevelInfo)), *limits.Drain
 	e.Telemetry.Logger = e.Logger(slog.LevelWarn)
 	s.TCP = &stream.Server{
+		TLS:          e.ServerTLS,
+		Plain:        []uint32{cli.MountProgram}, // Linux sends MOUNT outside TLS.
 		MaxCalls:     *f.maxCalls,
 		MaxMessage:   *limits.MaxMessage,
 		MaxConns:     cmp.Or(*limits.MaxConns, 4096),
@@ -98,9 +100,6 @@ func ParseEndpoint(e *cli.Env, text string, parse func(s, defaultPort string) (s
 
 	switch strings.ToLower(scheme) {
 	case "tcp":
-		if settings.TLS != nil {
-			return end, errors.New("TLS needs iwarp")
-		}
 		if hasQuery {
 			return end, badOption
 		}

@@ -10,6 +10,7 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
@@ -80,8 +81,12 @@ func (s sampler) takes(p sdktrace.SamplingParameters, parent oteltrace.SpanConte
 	switch {
 	case parent.IsValid() && (s.parentBased || !parent.IsRemote()):
 		return parent.IsSampled()
-	case xid < 0 || s.ratio == 0:
-		return s.ratio > 0
+	case s.ratio == 0:
+		return false
+	case xid < 0 && s.oneIn() == 1 && p.Name != flight.ConnectionSpan:
+		return rand.Float64() < s.ratio // It is a file operation, whose calls will follow it.
+	case xid < 0:
+		return true
 	}
 	// What oneIn leaves of the ratio also goes by the XID, so that both ends agree.
 	return rand.New(rand.NewPCG(uint64(xid), 0)).Float64() < s.ratio*float64(s.oneIn())+1e-9

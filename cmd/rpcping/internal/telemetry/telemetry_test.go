@@ -168,6 +168,20 @@ func TestSamplerTakesTheRestOfItsRatioAndEveryKeptCall(t *testing.T) {
 	}
 }
 
+func TestSamplerTakesItsRatioOfFileOperations(t *testing.T) {
+	taken := map[string]int{}
+	for range 10_000 {
+		for _, name := range []string{"WriteFile", flight.ConnectionSpan} {
+			if (sampler{ratio: 0.6}).takes(sdktrace.SamplingParameters{Name: name}, oteltrace.SpanContext{}) {
+				taken[name]++
+			}
+		}
+	}
+	if n := taken["WriteFile"]; n < 5000 || n > 7000 || taken[flight.ConnectionSpan] != 10_000 {
+		t.Errorf("of 10,000 each it took %v", taken)
+	}
+}
+
 func TestTraceFileHasEverySpan(t *testing.T) {
 	setenv(t, "TRACES_SAMPLER=always_off SDK_DISABLED=true")
 	name := filepath.Join(t.TempDir(), "trace.json")

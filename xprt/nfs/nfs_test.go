@@ -187,3 +187,14 @@ func TestAgreesWithALocalDirectory(t *testing.T) {
 		nfstest.Model{Seed: 1, Steps: 1500, MaxIO: 6 * block, Cut: r.Cut, CutOneIn: 20, Restart: r.Restart, Restarts: 3}.Run(t, r.mount(t, nfs.Config{DoubtTime: -1}))
 	})
 }
+
+func TestTwoMountsShareFiles(t *testing.T) {
+	t.Parallel()
+	eachVersion(t, func(t *testing.T, version string) {
+		for _, graceless := range []bool{false, true} {
+			r := start(t, version, faults{NoGrace: graceless})
+			nfstest.Sharing{Seed: 1, Steps: 100, MaxIO: 4 * block, Restart: r.Restart, Restarts: 3, Graceless: graceless}.
+				Run(t, r.mount(t, nfs.Config{}), r.mount(t, nfs.Config{}))
+		}
+	})
+}

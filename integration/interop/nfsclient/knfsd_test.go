@@ -5,6 +5,8 @@ package nfsclient_test
 import (
 	"context"
 	"errors"
+	"io"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -92,17 +94,77 @@ func TestKnfsdAgreesWithALocalDirectory(t *testing.T) {
 						defer p.dialing.Unlock()
 						g.Run(t, "knfsd restart")
 					},
-				}.Run(t, mounter(url, nfs.Config{Version: version, Provider: p})(t, ""))
+				}.Run(t, mounter(url, nfs.Config{Version: version, Provider: p, DoubtTime: doubtTime})(t, ""))
 			})
 		}
 	})
+}
+
+func TestKnfsdSharedByTwoMounts(t *testing.T) {
+	g := lab.SIW(t)
+	for _, version := range versions {
+		t.Run(version, func(t *testing.T) {
+			_, url := exported(t, g, version)
+			mount := mounter(url, nfs.Config{Version: version, TCP: true, DoubtTime: doubtTime})
+			nfstest.Sharing{Seed: 3, Steps: 40, MaxIO: 100_000, Restart: func() { g.Run(t, "knfsd restart") }, Restarts: 1}.
+				Run(t, mount(t, ""), mount(t, ""))
+		})
+	}
+}
+
+func TestLocksExcludeLinux(t *testing.T) {
+	g := lab.SIW(t)
+	dir, url := exported(t, g, "4.1")
+	f, err := mounter(url, nfs.Config{Provider: guestProvider(t, g)})(t, "").Create(t.Context(), "f")
+	must(t, err)
+	g.Run(t, "mkdir -p /mnt/locks; mount -t nfs -o vers=4.1 127.0.0.1:%s /mnt/locks", strings.TrimPrefix(dir, "/export"))
+	t.Cleanup(func() { g.Run(t, "umount -l /mnt/locks") })
+	const try = "flock -n /mnt/locks/f echo got || echo refused"
+
+	must(t, f.Lock(nfs.Lock{Offset: 5, Length: 1}))
+	if got := g.Run(t, try); got != "refused" {
+		t.Errorf("under our lock, Linux says %q", got)
+	}
+	must(t, f.Unlock(nfs.Lock{}))
+	holder := g.Start(t, "flock /mnt/locks/f -c 'echo holding; until test -e /run/let-go; do sleep 0.1; done; printf Linux >/mnt/locks/f'; rm /run/let-go")
+	holder.WaitFor(t, "holding")
+	if locked, err := f.TryLock(nfs.Lock{}); locked || err != nil {
+		t.Errorf("under Linux's lock, TryLock is %v: %v", locked, err)
+	}
+	g.Run(t, "touch /run/let-go")
+	must(t, f.Lock(nfs.Lock{}))
+	if got, err := io.ReadAll(f); err != nil || string(got) != "Linux" {
+		t.Errorf("%q, %v", got, err)
+	}
+	holder.Success(t)
+}
+
+// With fsid=0, /export/x is /x in version 4.1, where /export/x is another directory.
+func TestKnfsdWhereAPathMeansTwoDirectories(t *testing.T) {
+	g := lab.SIW(t)
+	dir, url := exported(t, g, "3")
+	g.Run(t, "mkdir -p /export%s", dir)
+	t.Cleanup(func() { g.Run(t, "rm -r /export/export") })
+	if got := mounter(url, nfs.Config{Provider: guestProvider(t, g)})(t, "").Version(); got != "3" {
+		t.Errorf("version %s", got)
+	}
+}
+
+func TestCheckpointExample(t *testing.T) {
+	g := lab.SIW(t)
+	dir, url := exported(t, g, "4.1")
+	lab.Run(t, lab.Build(t, "examples/checkpoint"), url)
+	if got := g.Run(t, "cd %s; stat -c '%%n %%s' *", dir); got != "latest 4194304\nlock 0" {
+		t.Errorf("the directory has\n%s", got)
+	}
 }
 
 func TestLoaderExample(t *testing.T) {
 	g := lab.SIW(t)
 	dir, url := exported(t, g, "3")
 	g.Run(t, "cd %s; chmod 755 .; mkdir d; truncate -s 9M d/shard; touch empty", dir)
-	if got := lab.Run(t, lab.Build(t, "examples/loader"), url); got != `"d/shard": 9437184 bytes`+"\n"+`"empty": 0 bytes` {
+	got := strings.Split(lab.Run(t, lab.Build(t, "examples/loader"), url), "\n")
+	if slices.Sort(got); !slices.Equal(got, []string{`"d/shard": 9437184 bytes`, `"empty": 0 bytes`}) {
 		t.Errorf("the loader printed\n%s", got)
 	}
 }

@@ -9,7 +9,9 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
@@ -22,6 +24,9 @@ func TestMain(m *testing.M) { lab.Main(m) }
 const (
 	large   = 3<<20 + 1
 	entries = 20_000
+
+	// doubtTime keeps the tests that cut connections short. Their servers have reply caches.
+	doubtTime = 100 * time.Millisecond
 )
 
 var (
@@ -59,13 +64,16 @@ func startBridge(t *testing.T, ip, to string) {
 	lab.Start(t, lab.Build(t, "cmd/rpcping"), "bridge", "--provider", "iwarp", "--listen", "rdma://"+ip, "--to", "tcp://"+to).WaitFor(t, "bridging")
 }
 
-// go-nfs misreads the arguments of LINK, and rclone is built on it.
+// go-nfs misreads the arguments of LINK, makes no special files, and keeps a path for
+// each handle. rclone is built on it.
+var goNFSLacks = []string{"HardLinks", "SpecialFiles", "LastingHandles", "Owners"}
+
 func TestGoNFS(t *testing.T) {
 	const ip = "127.0.0.2"
 	dir := lab.TempDir(t)
 	lab.Start(t, lab.Build(t, "examples/gonfs"), "-provider", "iwarp", "-host", ip, "-port", "20050", dir).WaitFor(t, "serving")
 	startBridge(t, ip, ip+":20048")
-	nfstest.Run(t, local(dir, "nfs://"+ip, nfs.Config{MountPort: 20048}, "HardLinks"))
+	nfstest.Run(t, local(dir, "nfs://"+ip, nfs.Config{MountPort: 20048}, goNFSLacks...))
 }
 
 // rclone keeps no permissions.
@@ -74,14 +82,20 @@ func TestRclone(t *testing.T) {
 	dir := lab.TempDir(t)
 	lab.NewHost(t).StartRclone(t, ip+":2049", dir, "--links")
 	startBridge(t, ip, ip+":2049")
-	nfstest.Run(t, local(dir, "nfs://"+ip, nfs.Config{MountPort: 2049}, "HardLinks", "Modes"))
+	nfstest.Run(t, local(dir, "nfs://"+ip, nfs.Config{MountPort: 2049}, append(goNFSLacks, "Modes")...))
 }
 
 func TestGanesha(t *testing.T) {
 	const ip = "127.0.0.4"
 	dir, host := lab.TempDir(t), lab.NewHost(t)
 	host.StartRpcbind(t)
-	host.StartGanesha(t, ip, dir)
+	ganesha := host.StartGanesha(t, ip, dir)
+	top := t
+	restart := func() {
+		ganesha.Signal(top, syscall.SIGKILL)
+		<-ganesha.Done()
+		ganesha = host.StartGanesha(top, ip, dir)
+	}
 	startBridge(t, ip, ip+":2049")
 	for _, version := range versions {
 		t.Run(version, func(t *testing.T) {
@@ -89,10 +103,19 @@ func TestGanesha(t *testing.T) {
 			target := local(filepath.Join(dir, version), "nfs://"+ip+"/export/"+version, nfs.Config{Version: version})
 			nfstest.Run(t, target)
 
+			t.Run("Sharing", func(t *testing.T) {
+				must(t, os.Mkdir(filepath.Join(dir, version, "shared"), 0o777))
+				mount := mounter("nfs://"+ip+"/export/"+version, nfs.Config{Version: version, TCP: true, DoubtTime: doubtTime})
+				nfstest.Sharing{Seed: 2, Steps: 200, MaxIO: 100_000, Restart: restart, Restarts: 1, Graceless: true}.
+					Run(t, mount(t, "shared"), mount(t, "shared"))
+			})
+
 			must(t, os.Mkdir(filepath.Join(dir, version, "model"), 0o777))
 			p := &cuttable{Provider: iwarp.New(nil)}
-			fsys := mounter("nfs://"+ip+"/export/"+version, nfs.Config{Version: version, Provider: p})(t, "model")
-			nfstest.Model{Seed: 2, Steps: 2000, MaxIO: 100_000, Cut: p.cut, CutOneIn: 20}.Run(t, fsys)
+			fsys := mounter("nfs://"+ip+"/export/"+version, nfs.Config{Version: version, Provider: p, DoubtTime: doubtTime})(t, "model")
+			t.Run("Model", func(t *testing.T) {
+				nfstest.Model{Seed: 2, Steps: 2000, MaxIO: 100_000, Cut: p.cut, CutOneIn: 20}.Run(t, fsys)
+			})
 		})
 	}
 }

@@ -138,7 +138,6 @@ type Server struct {
 	sessions map[string]*session
 	lastID   uint64
 	opens    map[string]*open
-	grace    bool // from a restart until the first client has claimed back what it had
 }
 
 // Start serves at a loopback address, over p and over TCP.
@@ -229,7 +228,6 @@ func (s *Server) Restart() {
 	clear(s.clients)
 	clear(s.sessions)
 	s.revoke(nil)
-	s.grace = !s.faults.NoGrace
 }
 
 // Cut ends the connections.

@@ -98,7 +98,7 @@ func (s *Server) open(c *compound) (status Status) {
 	}
 	switch claim, client := c.word(), c.session.client; {
 	case claim == claimPrevious:
-		if c.word(); !s.grace || client.reclaimed {
+		if c.word(); s.faults.NoGrace || client.reclaimed {
 			return noGrace
 		}
 	case !client.reclaimed:
@@ -163,7 +163,7 @@ func (s *Server) lock(c *compound, op string) Status {
 		return max(status, badStateID)
 	case op == "LOCKU":
 		o.locks = slices.DeleteFunc(o.locks, overlaps)
-	case reclaim && !s.grace:
+	case reclaim && s.faults.NoGrace:
 		return noGrace
 	default:
 		for _, other := range s.opens {

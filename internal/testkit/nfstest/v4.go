@@ -138,7 +138,7 @@ func (s *Server) run4(c *compound, op string) Status {
 	case "SEQUENCE":
 		return s.sequence(c)
 	case "RECLAIM_COMPLETE":
-		c.session.client.reclaimed, s.grace = true, false
+		c.session.client.reclaimed = true
 	case "BIND_CONN_TO_SESSION", "FREE_STATEID": // The client reads no result.
 	case "OPEN", "CREATE":
 		return s.open(c)
@@ -176,7 +176,7 @@ func (s *Server) exchangeID(c *compound) {
 	}
 	c.put64(s.clients[name].id)
 	c.put(1, flags, 0, 0, 0)
-	c.putString(s.Addr.String()) // the server's owner
+	c.putString(s.tcp.Addr().String()) // the server's owner
 	c.put(0, 0)
 }
 

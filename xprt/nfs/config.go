@@ -3,6 +3,7 @@ package nfs
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -43,12 +44,20 @@ type Config struct {
 	// In a URL: uid=1000 and gid=100.
 	Cred *oncrpc.AuthSys
 
-	// Security, unless it is zero, has the calls use Kerberos in place of Cred, as the
-	// user whose tickets Kerberos has: a *krb5.Initiator. If only Kerberos is set, it is
-	// gss.Privacy. The server is nfs@HOST, as the URL has it. In a URL: sec=krb5,
-	// krb5i or krb5p; or sec=sys or none.
-	Security gss.Service
+	// Kerberos has the user's tickets, as a *krb5.Initiator does. It is used in place of
+	// Cred if the export does not take that, with the strongest service that it does
+	// take. The server is nfs@HOST, as the URL has it.
 	Kerberos gss.Initiator
+
+	// Security, unless it is zero, has the calls use Kerberos with that service, and
+	// never another. In a URL: sec=krb5, krb5i or krb5p; or sec=sys or none.
+	Security gss.Service
+
+	// TLS puts the NFS calls inside TLS, and the mount fails without it. That is RFC 9289
+	// on TCP, and over RDMA the iwarp provider's, which only this module's servers have.
+	// Version 3's MOUNT stays outside. In a URL: xprtsec=tls, which by default trusts the
+	// system's roots; mtls, which needs a certificate here; or none.
+	TLS *tls.Config
 
 	// Umask has the permission bits to clear in new files and directories. The
 	// default is 0o022, whatever the process's umask is.
@@ -133,6 +142,7 @@ const (
 // settings are a URL and a Config in one, with the defaults filled in.
 type settings struct {
 	Config
+	name                string // the host, as it was given
 	host, port          string
 	dir                 string // clean and absolute
 	readSize, writeSize int
@@ -182,20 +192,8 @@ func (s *settings) parseURL(rawURL string) error {
 	if s.Version, err = address.Version(cmp.Or(r.Version, s.Version)); err != nil {
 		return err
 	}
-	if cmp.Or(r.XprtSec, "none") != "none" {
-		return fmt.Errorf("xprtsec: %w", statusNotSupp)
-	}
-	switch r.Sec {
-	case "":
-		if s.Kerberos != nil {
-			s.Security = cmp.Or(s.Security, gss.Privacy)
-		}
-	case "sys", "none":
-		s.Security, s.anonymous = 0, r.Sec == "none"
-	default:
-		if s.Security, err = gss.ParseService(r.Sec); err != nil {
-			return err
-		}
+	if err := s.setSecurity(r); err != nil {
+		return err
 	}
 	if r.Servers != nil {
 		s.Servers = r.Servers
@@ -203,7 +201,7 @@ func (s *settings) parseURL(rawURL string) error {
 	if r.Sources != nil {
 		s.Sources = r.Sources
 	}
-	s.host, s.port, s.dir = r.Host, r.Port, path.Clean(r.Path)
+	s.name, s.host, s.port, s.dir = r.Host, r.Host, r.Port, path.Clean(r.Path)
 	if r.Proto != "" {
 		s.TCP = r.Proto == "tcp"
 	}
@@ -220,6 +218,33 @@ func (s *settings) parseURL(rawURL string) error {
 	}
 	s.Cred = &cred
 	return checkPath(s.dir)
+}
+
+// setSecurity takes the options sec and xprtsec.
+func (s *settings) setSecurity(r address.Remote) (err error) {
+	switch r.Sec {
+	case "":
+	case "sys", "none":
+		s.Security, s.Kerberos, s.anonymous = 0, nil, r.Sec == "none"
+	default:
+		if s.Security, err = gss.ParseService(r.Sec); err != nil {
+			return err
+		}
+	}
+	s.TLS, s.Transport.TLS = cmp.Or(s.TLS, s.Transport.TLS), nil
+	switch {
+	case r.XprtSec == "none", r.XprtSec == "" && s.TLS == nil:
+		s.TLS = nil
+		return nil
+	case s.Conn != nil:
+		return errors.New("a Conn has its own TLS or none, so it cannot be used with TLS or xprtsec")
+	}
+	s.TLS = cmp.Or(s.TLS, new(tls.Config)).Clone()
+	s.TLS.ServerName = cmp.Or(s.TLS.ServerName, r.Host) // The server's other addresses must show this name too.
+	if r.XprtSec == "mtls" && len(s.TLS.Certificates) == 0 && s.TLS.GetClientCertificate == nil {
+		return errors.New("xprtsec=mtls needs a certificate in Config.TLS")
+	}
+	return nil
 }
 
 // withTimeout bounds a step that is not one call of the transport's.

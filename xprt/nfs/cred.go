@@ -2,6 +2,7 @@ package nfs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt/gss"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
@@ -65,5 +67,13 @@ func (s *settings) chooseCred(cred rpcmsg.Auth, flavors []uint32) (rpcmsg.Auth, 
 	for i, flavor := range flavors {
 		names[i] = cmp.Or(flavorNames[flavor], fmt.Sprint(flavor))
 	}
-	return cred, fmt.Errorf("the export takes sec=%s, and not %s (the krb5 flavors are Kerberos): %w", listSome(names), flavorNames[want], fs.ErrPermission)
+	return cred, fmt.Errorf("%w: the export takes sec=%s, and not %s", errFlavor, listSome(names), flavorNames[want])
+}
+
+var errFlavor = fmt.Errorf("%w for this security flavor (the krb5 ones are Kerberos)", fs.ErrPermission)
+
+// refusesFlavor reports whether a mount has failed only for its security flavor.
+func refusesFlavor(err error) bool {
+	const tooWeak = oncrpc.AuthError(5) // RFC 5531, section 9
+	return errors.Is(err, errFlavor) || errors.Is(err, Status(nfsproto.ErrWrongSec)) || errors.Is(err, tooWeak)
 }

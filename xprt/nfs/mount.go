@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
@@ -100,7 +101,7 @@ func (fsys *FS) mount(ctx context.Context) error {
 	if err := c.connect(ctx); err != nil {
 		return err
 	}
-	if err := fsys.negotiate(ctx, cred); err != nil {
+	if err := fsys.negotiateSecurity(ctx, cred); err != nil {
 		return err
 	}
 	fsys.Root = fsys.newRoot(fsys.found)
@@ -115,6 +116,31 @@ func (fsys *FS) mount(ctx context.Context) error {
 		fsys.pinned.size = leastBuffer << bufferClass(fsys.reads.block)
 	}
 	return err
+}
+
+// negotiateSecurity is negotiate with each flavor that the settings allow, until the
+// server takes one.
+func (fsys *FS) negotiateSecurity(ctx context.Context, cred rpcmsg.Auth) error {
+	c := fsys.caller
+	if c.Security != 0 {
+		c.secure(c.Security)
+		return fsys.negotiate(ctx, cred)
+	}
+	refused := fsys.negotiate(ctx, cred)
+	if c.Kerberos == nil || !refusesFlavor(refused) {
+		return refused
+	}
+	for _, service := range []gss.Service{gss.Privacy, gss.Integrity, gss.None} {
+		fsys.leave(ctx)
+		c.secure(service)
+		switch err := fsys.negotiate(ctx, cred); {
+		case err == nil:
+			return nil
+		case !refusesFlavor(err):
+			return fmt.Errorf("%w; with sec=%v: %w", refused, service, err)
+		}
+	}
+	return refused
 }
 
 // negotiate chooses the version and finds the directory.

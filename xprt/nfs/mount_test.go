@@ -46,6 +46,7 @@ func TestBadSettings(t *testing.T) {
 		{url: url + "?soft", want: `option "soft"`},
 		{url: url + "?sec=krb5i", want: "Config.Kerberos"},
 		{url: url + "?localports=127.0.0.2", want: "source address"},
+		{url: url + "?xprtsec=mtls", want: "needs a certificate"},
 		{url, "Memory", nfs.Config{Memory: -1}},
 		{url, "Depth", nfs.Config{Depth: -1}},
 		{url, "BlockSize", nfs.Config{BlockSize: -1}},

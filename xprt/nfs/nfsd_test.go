@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -27,6 +28,8 @@ import (
 type served struct {
 	dir, state string
 	port       uint16
+	config     nfsd.Config
+	tls        *tls.Config
 }
 
 func startNFSD(t *testing.T) *served {
@@ -39,13 +42,13 @@ func newServed(t *testing.T) *served {
 	if runtime.GOOS != "linux" {
 		t.Skip("package nfsd serves a directory only on Linux")
 	}
-	return &served{dir: t.TempDir(), state: t.TempDir()}
+	return &served{dir: t.TempDir(), state: t.TempDir(), config: nfsd.Config{NoRootSquash: true}}
 }
 
 func (s *served) server(t *testing.T) *nfsd.Server {
 	dir, err := nfsd.OpenDir(s.dir, &nfsd.DirConfig{StateDir: s.state})
 	must(t, err)
-	srv, err := nfsd.New(dir, &nfsd.Config{NoRootSquash: true})
+	srv, err := nfsd.New(dir, &s.config)
 	must(t, err)
 	t.Cleanup(func() { must(t, errors.Join(srv.Close(), dir.Close())) })
 	return srv
@@ -56,7 +59,10 @@ func (s *served) listen(t *testing.T, host string, h xprt.Handler) (stop func())
 	l, err := net.Listen("tcp", net.JoinHostPort(host, fmt.Sprint(s.port)))
 	must(t, err)
 	s.port = l.Addr().(*net.TCPAddr).AddrPort().Port()
-	srv := &stream.Server{Handler: h}
+	srv := &stream.Server{Handler: h, TLS: s.tls}
+	if s.tls != nil {
+		srv.Plain = []uint32{100005} // MOUNT
+	}
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = srv.Serve(l) }) // until Close
 	stop = func() { srv.Close(); serving.Wait() }
@@ -64,12 +70,20 @@ func (s *served) listen(t *testing.T, host string, h xprt.Handler) (stop func())
 	return stop
 }
 
-func (s *served) mount(t *testing.T, dir, version string, cfg nfs.Config) *nfs.FS {
-	t.Helper()
+// tryMount takes a version that more options may follow.
+func (s *served) tryMount(t *testing.T, dir, version string, cfg nfs.Config) (*nfs.FS, error) {
 	cfg.DoubtTime = cmp.Or(cfg.DoubtTime, time.Millisecond)
 	fsys, err := nfs.Mount(t.Context(), fmt.Sprintf("nfs://127.0.0.1:%d/%s?tcp&mountport=%[1]d&vers=%[3]s", s.port, dir, version), &cfg)
+	if err == nil {
+		t.Cleanup(func() { fsys.Close() })
+	}
+	return fsys, err
+}
+
+func (s *served) mount(t *testing.T, dir, version string, cfg nfs.Config) *nfs.FS {
+	t.Helper()
+	fsys, err := s.tryMount(t, dir, version, cfg)
 	must(t, err)
-	t.Cleanup(func() { fsys.Close() })
 	return fsys
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"io/fs"
 	"net"
 	"net/netip"
 	"slices"
@@ -30,6 +31,7 @@ import (
 type route struct {
 	conn   Conn
 	client *xprt.Client // nil if conn is the user's
+	plain  Conn         // is conn, without Kerberos
 	secure *gss.Client  // is conn, if the calls use Kerberos
 	server uint64       // the hash of the server's address
 
@@ -84,20 +86,29 @@ func (c *caller) addRoute(rt *route) {
 	if c.Wrap != nil && rt.client != nil {
 		rt.conn = c.Wrap(rt.client)
 	}
-	if c.Security != 0 {
-		rt.secure = gss.NewClient(rt.conn, gss.Config{Initiator: c.Kerberos, Target: "nfs@" + c.host, Service: c.Security})
-		rt.conn = rt.secure
-	}
+	rt.plain = rt.conn
 	c.routes = append(c.routes, rt)
 }
 
-// close reports nothing, since the mount's calls have ended.
-func (rt *route) close() {
-	if rt.secure != nil {
-		_ = rt.secure.Close()
+// secure makes the calls use a service of Kerberos. No call may be under way.
+func (c *caller) secure(service gss.Service) {
+	c.Security = service
+	for _, rt := range c.routes {
+		rt.endContext()
+		rt.secure = gss.NewClient(rt.plain, gss.Config{Initiator: c.Kerberos, Target: "nfs@" + c.name, Service: service})
+		rt.conn = rt.secure
 	}
-	if rt.client != nil {
-		_ = rt.client.Close()
+}
+
+func (rt *route) endContext() {
+	if rt.secure != nil {
+		_ = rt.secure.Close() // The server drops the context in time anyway.
+	}
+}
+
+func (rt *route) close() {
+	if rt.endContext(); rt.client != nil {
+		_ = rt.client.Close() // The mount's calls have ended, so nothing is left to fail.
 	}
 }
 
@@ -118,6 +129,9 @@ func (c *caller) allocator() verbs.Allocator {
 // One of several gives up soon, since its calls have somewhere else to go.
 func (s *settings) transport(routes int) xprt.Config {
 	cfg := s.Transport
+	if s.TCP {
+		cfg.TLS = s.TLS
+	}
 	if routes == 1 {
 		cfg.Reconnects = cmp.Or(cfg.Reconnects, xprt.ReconnectForever)
 		return cfg
@@ -132,11 +146,16 @@ func (s *settings) dial(ctx context.Context, source netip.Addr, host string, cfg
 	if !s.TCP {
 		p := s.Provider
 		if p == nil {
-			if p, err = provider.New("auto", &provider.Config{Source: source}); err != nil {
+			if p, err = provider.New("auto", &provider.Config{Source: source, TLS: s.TLS}); err != nil {
 				return nil, err
 			}
 		}
-		return xprt.Dial(ctx, p, net.JoinHostPort(host, cmp.Or(s.port, address.RDMAPort)), cfg)
+		client, err = xprt.Dial(ctx, p, net.JoinHostPort(host, cmp.Or(s.port, address.RDMAPort)), cfg)
+		if err == nil && s.TLS != nil && s.Provider != nil && !inTLS(client) {
+			_ = client.Close() // It has carried nothing.
+			return nil, fmt.Errorf("%w: TLS is asked for, and the %s Provider has none; leave that nil, or give iwarp's Config the TLS", fs.ErrInvalid, p.Name())
+		}
+		return client, err
 	}
 	// Many servers take calls only from a reserved port.
 	dialer := &reserved.Dialer{Source: source, First: reserved.Prefer}
@@ -149,6 +168,11 @@ func (s *settings) dial(ctx context.Context, source netip.Addr, host string, cfg
 		return nil, err
 	}
 	return xprt.DialTCP(ctx, dialer.Dial, net.JoinHostPort(host, strconv.Itoa(int(port))), cfg)
+}
+
+func inTLS(client *xprt.Client) bool {
+	conns := client.Conns()
+	return len(conns) > 0 && conns[0].Verbs.TLS != nil
 }
 
 // pick chooses among the request's routes, and prefers one that is not down.
@@ -222,7 +246,7 @@ func isRouteFailure(ctx context.Context, r *request, err error) bool {
 	if ctx.Err() != nil || !r.deadline.IsZero() && !time.Now().Before(r.deadline) {
 		return false
 	}
-	return !slices.ContainsFunc([]error{xprt.ErrBadReply, xprt.ErrChunk, xprt.ErrTooLarge, xprt.ErrInvalidCall}, func(kind error) bool {
+	return !slices.ContainsFunc([]error{xprt.ErrBadReply, xprt.ErrChunk, xprt.ErrTooLarge, xprt.ErrInvalidCall, gss.ErrAuth}, func(kind error) bool {
 		return errors.Is(err, kind)
 	})
 }
@@ -235,8 +259,8 @@ func (c *caller) markDown(rt *route) {
 	c.background.spawn(func() {
 		header := rpcmsg.Call{Method: rpcmsg.Method{Program: nfsproto.ProgramNFS, Version: 3}} // Any answer will do.
 		for p := new(pacer); c.backOff(c.life, p, errNoRoute) == nil; {
-			header.XID = rt.conn.NextXID()
-			if reply, err := rt.conn.RoundTrip(c.life, &xprt.Call{Msg: header.Append(nil), Deadline: c.deadline()}); err == nil {
+			header.XID = rt.plain.NextXID()
+			if reply, err := rt.plain.RoundTrip(c.life, &xprt.Call{Msg: header.Append(nil), Deadline: c.deadline()}); err == nil {
 				reply.Release()
 				rt.down.Store(false)
 				return

@@ -11,6 +11,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
@@ -221,8 +222,11 @@ func (c *caller) roundTrip(ctx context.Context, r *request) (err error) {
 	}
 	r.call.Msg, r.call.Deadline = r.args.Msg, r.deadline
 	if r.reply, err = c.sendByAnyRoute(ctx, r); err != nil {
-		if c.life.Err() != nil {
+		switch {
+		case c.life.Err() != nil:
 			err = fmt.Errorf("%w: %w", fs.ErrClosed, err)
+		case errors.Is(err, gss.ErrAuth):
+			err = fmt.Errorf("%w: %w", fs.ErrPermission, err)
 		}
 		return r.fail(err)
 	}

@@ -90,9 +90,9 @@ func (s *served) mount(t *testing.T, dir, version string, cfg nfs.Config) *nfs.F
 func TestSuiteOnOurServer(t *testing.T) {
 	t.Parallel()
 	eachVersion(t, func(t *testing.T, version string) {
-		s, lacks := startNFSD(t), []string{"LargeDirectory", "Holes", "Xattrs", "Sparse", "SpecialFiles"}
+		s, lacks := startNFSD(t), []string{"LargeDirectory", "Holes", "Xattrs", "Sparse"} // The last two depend on the disk.
 		if os.Geteuid() != 0 {
-			lacks = append(lacks, "Owners")
+			lacks = append(lacks, "Owners", "SpecialFiles")
 		}
 		nfstest.Run(t, nfstest.Target{
 			Mount: func(t *testing.T, dir string) *nfs.FS { return s.mount(t, dir, version, nfs.Config{}) },

@@ -40,21 +40,21 @@ func (s *sibling) close(ctx context.Context) {
 	}
 }
 
-// v42 returns a client of version 4.2, and the file as that knows it.
-func (fsys *FS) v42(ctx context.Context, f fileRef) (*v4, fileRef, error) {
+// v42 returns a client of version 4.2.
+func (fsys *FS) v42(ctx context.Context) (*v4, error) {
 	c := fsys.v4
 	switch {
 	case c == nil:
-		return nil, f, errNo42
+		return nil, errNo42
 	case c.minor == 2:
-		return c, f, nil
+		return c, nil
 	}
-	s, f := &c.sibling, fileRef{handle: f.handle}
+	s := &c.sibling
 	select {
 	case s.making <- struct{}{}:
 		defer func() { <-s.making }()
 	case <-ctx.Done():
-		return nil, f, ctx.Err()
+		return nil, ctx.Err()
 	}
 	if s.made.Load() == nil && !s.lacked.Load() {
 		made, err := newV4(ctx, c.caller, 2, *c.cred.Load())
@@ -65,13 +65,33 @@ func (fsys *FS) v42(ctx context.Context, f fileRef) (*v4, fileRef, error) {
 		case statusOf(err) == nfsproto.ErrMinorVersMismatch:
 			s.lacked.Store(true)
 		default:
-			return nil, f, err
+			return nil, err
 		}
 	}
 	if s.lacked.Load() {
-		return nil, f, errNo42
+		return nil, errNo42
 	}
-	return s.made.Load(), f, nil
+	return s.made.Load(), nil
+}
+
+// in42 runs operations of version 4.2 on the file. The sibling opens it for itself,
+// since Ganesha answers a SEEK that has the anonymous state ID with zeros.
+func (f *file) in42(ctx context.Context, run func(*v4, fileRef) error) error {
+	c, err := f.fsys.v42(ctx)
+	switch {
+	case err != nil:
+		return err
+	case f.isDir:
+		return statusIsDir
+	case c == f.fsys.v4:
+		return run(c, f.fileRef)
+	}
+	o, err := c.openBelow(ctx, f.handle, nil, false, opening{access: f.state.access})
+	if err != nil {
+		return err
+	}
+	defer c.release(o.state)
+	return run(c, o.fileRef)
 }
 
 // xattr runs an operation of RFC 8276 on a file. attr, unless it is nil, is the name
@@ -85,7 +105,7 @@ func (root *Root) xattr(ctx context.Context, method, name string, attr *string, 
 				return fmt.Errorf("NFS has only the extended attributes whose names start with %q: %w", xattrPrefix, statusNotSupp)
 			}
 		}
-		c, _, err := root.fsys.v42(ctx, fileRef{})
+		c, err := root.fsys.v42(ctx)
 		if err != nil {
 			return err
 		}
@@ -196,8 +216,11 @@ func (f *File) NextData(offset int64) (start, end int64, err error) {
 		if err := f.expose(ctx, offset, math.MaxInt64); err != nil {
 			return err
 		}
-		start, end, err = f.seekData(ctx, offset)
-		if status := statusOf(err); !errors.Is(err, errors.ErrUnsupported) && status != nfsproto.ErrOpIllegal && !refusesState(status) {
+		err = f.in42(ctx, func(c *v4, ref fileRef) (err error) {
+			start, end, err = c.seekData(ctx, ref, offset)
+			return err
+		})
+		if !isVerdict(err) { // Whatever the server refuses, all of the file can still be read.
 			return err
 		}
 		info, err := f.stat(ctx)
@@ -212,37 +235,34 @@ func (f *File) NextData(offset int64) (start, end int64, err error) {
 	return start, end, err
 }
 
-// seekData returns an empty stretch if there is no more data.
-func (f *file) seekData(ctx context.Context, offset int64) (start, end int64, err error) {
-	c, ref, err := f.fsys.v42(ctx, f.fileRef)
-	if err != nil {
-		return 0, 0, err
-	}
-	if start, err = c.seek(ctx, ref, offset, nfsproto.ContentData); err == nil {
-		end, err = c.seek(ctx, ref, start, nfsproto.ContentHole)
-	}
-	if errors.Is(err, syscall.ENXIO) {
+// seekData returns an empty stretch if there is no more data. A wrong answer would
+// lose data in silence, so it takes none that does not add up.
+func (c *v4) seekData(ctx context.Context, f fileRef, offset int64) (start, end int64, err error) {
+	start, none, err := c.seek(ctx, f, offset, nfsproto.ContentData)
+	if none || errors.Is(err, syscall.ENXIO) {
 		return 0, 0, nil
+	}
+	if err == nil {
+		end, _, err = c.seek(ctx, f, start, nfsproto.ContentHole)
+	}
+	if err == nil && (start < offset || end <= start) {
+		err = statusNotSupp
 	}
 	return start, end, err
 }
 
 // seek sends a SEEK (RFC 7862, section 15.11).
-func (c *v4) seek(ctx context.Context, f fileRef, offset int64, content uint32) (int64, error) {
+func (c *v4) seek(ctx context.Context, f fileRef, offset int64, content uint32) (found int64, eof bool, err error) {
 	r := c.begin(f.handle, nfsproto.OpSeek)
 	defer r.free()
 	r.putState(f.state)
 	r.args.Uint64(uint64(offset))
 	r.args.Word(content)
 	if err := c.do(ctx, r, nfsproto.OpSeek); err != nil {
-		return 0, err
+		return 0, false, err
 	}
-	r.res.Bool() // Servers differ on what the flag for the file's end means.
-	found := decodeSize(&r.res)
-	if r.res.Err == nil && found < offset {
-		return 0, fmt.Errorf("SEEK has gone backwards: %w", statusNotSupp)
-	}
-	return found, r.err()
+	eof, found = r.res.Bool(), decodeSize(&r.res)
+	return found, eof && r.res.Err == nil, r.err()
 }
 
 // PunchHole makes a range of the file read as zeros and frees its storage. The size
@@ -252,16 +272,14 @@ func (f *File) PunchHole(offset, length int64) error {
 		if offset < 0 || length <= 0 || length > math.MaxInt64-offset {
 			return errNegative
 		}
-		c, ref, err := f.fsys.v42(ctx, f.fileRef)
-		if err != nil {
-			return err
-		}
-		r := c.begin(ref.handle, nfsproto.OpDeallocate)
-		defer r.free()
-		r.onlyOnce(scope{handle: ref.handle, first: offset, last: offset + length - 1})
-		r.putState(ref.state)
-		r.args.Uint64(uint64(offset))
-		r.args.Uint64(uint64(length))
-		return c.do(ctx, r, nfsproto.OpDeallocate)
+		return f.in42(ctx, func(c *v4, ref fileRef) error {
+			r := c.begin(ref.handle, nfsproto.OpDeallocate)
+			defer r.free()
+			r.onlyOnce(scope{handle: ref.handle, first: offset, last: offset + length - 1})
+			r.putState(ref.state)
+			r.args.Uint64(uint64(offset))
+			r.args.Uint64(uint64(length))
+			return c.do(ctx, r, nfsproto.OpDeallocate)
+		})
 	})
 }

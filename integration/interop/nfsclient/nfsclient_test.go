@@ -100,7 +100,7 @@ func TestGanesha(t *testing.T) {
 	for _, version := range versions {
 		t.Run(version, func(t *testing.T) {
 			must(t, os.Mkdir(filepath.Join(dir, version), 0o777))
-			target := local(filepath.Join(dir, version), "nfs://"+ip+"/export/"+version, nfs.Config{Version: version})
+			target := local(filepath.Join(dir, version), "nfs://"+ip+"/export/"+version, nfs.Config{Version: version}, "LinkTimes", "Xattrs")
 			nfstest.Run(t, target)
 
 			t.Run("Sharing", func(t *testing.T) {

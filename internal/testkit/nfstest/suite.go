@@ -36,7 +36,7 @@ type Target struct {
 	Fill    func(t *testing.T, dir string, entries int)
 
 	// Lacks names the tests, such as "HardLinks", of what the server cannot do. It
-	// may also have "4.2", and "LastingHandles" if they go stale when a parent is renamed.
+	// may also have "4.2", "LinkTimes", and "LastingHandles" if they go stale when a parent is renamed.
 	Lacks []string
 }
 
@@ -474,10 +474,16 @@ func (s *suite) owners() {
 	s.must(s.fsys.Lchown(ctx, "link", 7, 8))
 	s.must(s.fsys.Lchown(ctx, "link", -1, 9))
 	s.must(s.fsys.Lchtimes(ctx, "link", mtime, mtime.Add(time.Hour)))
-	for name, want := range map[string]string{"f": "1234:5678 4755 1500000000", "link": "7:9 777 1500003600"} {
+	if got := s.stat("link").ModTime(); !got.Equal(mtime.Add(time.Hour)) && !slices.Contains(s.target.Lacks, "LinkTimes") {
+		s.Errorf("the link was modified at %v", got)
+	}
+	if got := s.stat("f").ModTime(); !got.Equal(mtime) {
+		s.Errorf("the file was modified at %v", got)
+	}
+	for name, want := range map[string]string{"f": "1234:5678 4755", "link": "7:9 777"} {
 		h, err := tar.FileInfoHeader(s.stat(name), "")
 		s.must(err)
-		if got := fmt.Sprintf("%d:%d %o %d", h.Uid, h.Gid, h.Mode, h.ModTime.Unix()); got != want {
+		if got := fmt.Sprintf("%d:%d %o", h.Uid, h.Gid, h.Mode); got != want {
 			s.Errorf("%s is %s; want %s", name, got, want)
 		}
 	}

@@ -5,7 +5,7 @@ GOLANGCI_LINT ?= golangci-lint
 FUZZTIME ?= 10s
 # More flags for go test, such as TESTFLAGS='-run Loss -v'.
 TESTFLAGS ?=
-# Flags for `make bench`, such as BENCHFLAGS='-groups main -rounds 3'.
+# Flags for `make bench`, such as BENCHFLAGS='-groups transport -short'.
 BENCHFLAGS ?=
 # Flags for `make soak`, such as SOAKFLAGS='-checks load -duration 2m'.
 SOAKFLAGS ?=
@@ -17,7 +17,9 @@ INTEROP_PACKAGES ?= ./interop/...
 # One that ends in /ibv can use RDMA cards. It needs cgo and the libibverbs headers, so it is for this machine's CPU.
 PLATFORMS := linux/$(shell $(GO) env GOHOSTARCH)/ibv linux/amd64 linux/arm64 linux/386 darwin/amd64 darwin/arm64 windows/amd64
 # What differs between 64-bit Unix systems. Vetting everything takes a minute for each.
-SYSTEM_PACKAGES := ./internal/packetio ./verbs/iwarp ./verbs/roce
+SYSTEM_PACKAGES := ./internal/packetio ./internal/sock ./verbs/iwarp ./verbs/roce ./verbs/shm ./xprt/nfs ./xprt/nfsd
+# The examples that need other projects, and so are modules of their own.
+EXAMPLE_MODULES := examples/generated examples/gonfs
 # Where `make dist` makes its directory, dist/.
 DIST_PARENT ?= .
 DIST := $(DIST_PARENT)/dist
@@ -27,6 +29,8 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo deve
 APIDIFF := golang.org/x/exp/cmd/apidiff@v0.0.0-20261113113407-e3970619a1a4
 # The release's API as apidiff's export data, so that the check needs no git history.
 RELEASE_API := testdata/release-api.zip
+# The breaks of that API for which CHANGELOG.md has an upgrade step, as apidiff words them.
+API_BREAKS := testdata/api-breaks.txt
 
 .PHONY: help build test race standins lint integration interop bench soak fuzz dist api apidiff release-api clean
 
@@ -38,16 +42,19 @@ build: ## Build bin/rpcping; TAGS=ibv adds real NICs
 
 test: ## Run the tests that need only Go
 	CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./...
+	cd integration && CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./xdr/...
+	@set -e; for module in $(EXAMPLE_MODULES); do (cd $$module && CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./...); done
 
 race: ## Run them under the race detector (needs a C compiler)
 	$(GO) test -race $(TESTFLAGS) ./...
 
 standins: ## Test ibv on a stand-in for each card's driver (needs a C compiler and the libibverbs headers)
-	$(GO) test -tags ibv -run StandIn $(TESTFLAGS) ./verbs/ibv ./xprt ./cmd/rpcping
+	$(GO) test -tags ibv -run StandIn $(TESTFLAGS) ./xprt ./cmd/rpcping/...
+	$(GO) test -race -tags ibv -run StandIn $(TESTFLAGS) ./verbs/ibv
 
-lint: ## Lint both modules, and vet for other platforms (needs golangci-lint and the libibverbs headers)
+lint: ## Lint every module, and vet for other platforms (needs golangci-lint and the libibverbs headers)
 	$(GOLANGCI_LINT) run ./...
-	cd integration && $(GOLANGCI_LINT) run ./...
+	@set -e; for module in integration $(EXAMPLE_MODULES); do (cd $$module && $(GOLANGCI_LINT) run ./...); done
 	CGO_ENABLED=0 $(GO) vet ./...
 	CGO_ENABLED=0 GOOS=linux GOARCH=386 $(GO) vet ./...
 	CGO_ENABLED=0 GOOS=windows GOARCH=amd64 $(GO) vet ./...
@@ -63,7 +70,7 @@ interop: ## Run the slow tests against other people's programs (needs root on De
 	integration/lab/lab build
 	cd integration && $(GO) test -tags lab,interop -count 1 -p 1 -timeout 60m $(TESTFLAGS) $(INTEROP_PACKAGES)
 
-bench: ## Measure against bare sockets and libtirpc; see integration/bench/README.md
+bench: ## Measure against peers, or against another commit; see integration/bench/README.md
 	@cd integration && $(GO) run ./bench $(BENCHFLAGS)
 
 soak: ## Check memory under 20 minutes of load, floods and a storm of connections (needs Linux)
@@ -87,7 +94,7 @@ dist: ## Make archives of rpcping, its man pages and its systemd unit in dist/, 
 		name=rpcping-$(VERSION)-$$(echo $$p | tr / -); \
 		case $$p in */ibv) cgo=1 tags=ibv p=$${p%/ibv};; *) cgo=0 tags=;; esac; \
 		CGO_ENABLED=$$cgo GOOS=$${p%/*} GOARCH=$${p#*/} $(GO) build -tags "$$tags" -trimpath -ldflags '-s -w -X main.version=$(VERSION)' -o $(DIST)/$$name/ ./cmd/rpcping; \
-		cp -R LICENSE README.md docs $(DIST)/$$name/; \
+		cp -R LICENSE README.md CHANGELOG.md SECURITY.md docs $(DIST)/$$name/; \
 		case $$p in windows/*) ;; *) cp -R $(DIST)/extras/man1 $(DIST)/extras/completions $(DIST)/$$name/ ;; esac; \
 		case $$p in linux/*) cp -R packaging $(DIST)/$$name/ ;; esac; \
 		tar -C $(DIST) -czf $(DIST)/$$name.tar.gz $$name; \
@@ -99,14 +106,16 @@ api: ## List the public API in api.txt
 	$(GO) run ./internal/testkit/apilist >api.txt
 
 # apidiff exits with 0 whatever it finds, so its output decides.
-apidiff: ## Fail if the public API, or rpcping's flags or JSON, break the release's
+apidiff: ## Fail if the public API, or rpcping's flags or JSON, break the release's, or if api.txt is stale
 	@set -e; broken=$$(CGO_ENABLED=0 $(GO) run $(APIDIFF) -m -incompatible $(RELEASE_API) $$($(GO) list -m) 2>&1) || { echo "$$broken"; exit 1; }; \
-		! echo "$$broken" | grep '^- '
+		! echo "$$broken" | grep '^- ' | grep -vxFf $(API_BREAKS)
+	@$(GO) run ./internal/testkit/apilist | diff api.txt - || { echo 'api.txt is out of date: run make api'; exit 1; }
 	$(GO) test -run '^TestReleased' ./cmd/rpcping
 
 release-api: ## At a release, make its API the one that apidiff holds to
 	CGO_ENABLED=0 GOFLAGS=-trimpath $(GO) run $(APIDIFF) -m -w $(RELEASE_API) $$($(GO) list -m)
-	zip -q -d $(RELEASE_API) '*/internal/*' '*/cmd/*'
+	zip -q -d $(RELEASE_API) '*/internal/*' '*/cmd/*' '*/examples/*'
+	: >$(API_BREAKS)
 
 clean: ## Remove bin/ and dist/
 	rm -rf bin dist

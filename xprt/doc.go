@@ -4,7 +4,7 @@
 //
 // It moves encoded messages, for code that has its own XDR. Package oncrpc
 // adds typed calls, package nfs is an NFS client, and package stream adapts
-// programs that speak record-marked RPC. [DialTCP] makes the same calls over TCP.
+// programs that speak record-marked RPC. [DialTCP] returns the same [Client] over TCP.
 //
 // # Payloads
 //

@@ -33,8 +33,8 @@ const (
 	clientReadDepth = 16
 )
 
-// A connState is where a connection is in its life. docs/architecture.md has the
-// diagram.
+// A connState is where a connection is in its life. Any state can go to failed. A server's
+// connection is never stale, and drains at Shutdown.
 type connState uint8
 
 const (

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 
@@ -85,12 +86,17 @@ type transportCase struct {
 func TestTransport(t *testing.T) {
 	for _, n := range networks() {
 		t.Run(n.name, func(t *testing.T) {
-			for _, group := range [][]transportCase{everyWireCases, callCases, serverCases, clientCases, cancelCases, reconnectCases, lifeCases, traceCases, scaleCases} {
-				for _, c := range group {
-					t.Run(c.name, func(t *testing.T) { c.run(newEnv(t, n)) })
-				}
+			if testing.Short() && n.name != networks()[0].name {
+				t.Skip("one provider is enough for -short")
 			}
+			runSuite(t, n)
 		})
+	}
+}
+
+func runSuite(t *testing.T, n network) {
+	for _, c := range slices.Concat(everyWireCases, callCases, serverCases, clientCases, cancelCases, reconnectCases, lifeCases, traceCases, scaleCases) {
+		t.Run(c.name, func(t *testing.T) { c.run(newEnv(t, n)) })
 	}
 }
 

@@ -26,7 +26,10 @@ func noPad(int) int { return 0 }
 // wrongPad gives an item of 3 bytes 3 more, and one of 1 byte only 1.
 func wrongPad(n int) int { return n % 4 }
 
-// docs/testing.md says how each of these facts is known.
+// No other NFS/RDMA implementation is packaged with RDMA, so these are scripts. What they do was
+// seen in patched builds of Ganesha V6-dev.17, Vitastor 3.0.8 and libevpl that once ran against
+// this library. These facts were only read in the source: Ganesha's segment limit, libevpl's abort,
+// and all of illumos and libnfs. Grants and Read depths are otherwise plausible values.
 var serverProfiles = []serverProfile{
 	{
 		name: "Ganesha", readDepth: 1, grants: []uint32{32}, acceptDelay: 500 * time.Millisecond,

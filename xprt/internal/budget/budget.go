@@ -64,7 +64,14 @@ func (b *Budget) isSmall(size int64) bool { return size <= b.total/256 }
 // share is the most that one connection holds, when it has several calls.
 func (b *Budget) share() int64 { return b.total/4 + b.total/32 }
 
-// fits reports whether c can be granted now. docs/security.md has these limits as a table.
+// fits reports whether c can be granted now.
+//
+//	A call that is      on a connection that holds   may fill the budget to   and its connection to
+//	large               some                         5/8                      1/4
+//	small (1/256)       some                         6/8                      9/32
+//	large               nothing                      7/8
+//	small               nothing                      31/32
+//	tiny (1/4096)       nothing                      all of it
 func (b *Budget) fits(c *Claim) bool {
 	eighth, small := b.total/8, b.isSmall(c.size)
 	first := c.account.held == 0 || c.urgent

@@ -29,6 +29,9 @@ func TestSeeds(t *testing.T) {
 		calls, failed, events, failures int
 		slowest                         time.Duration
 	)
+	if testing.Short() {
+		*seeds = min(*seeds, 60)
+	}
 	for n := range *seeds {
 		seed := *firstSeed + n
 		var err error

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/verbs"
 	"golang.org/x/sys/unix"
 )
 
@@ -55,5 +56,17 @@ func TestListenerOutOfDescriptors(t *testing.T) {
 	request.Reject()
 	if !errors.Is(warning, syscall.EMFILE) || !strings.Contains(warning.Error(), "limit of 3 descriptors; raise it with ulimit -n") {
 		t.Errorf("the warning is %v", warning)
+	}
+}
+
+func TestInfoHasTCPsCounters(t *testing.T) {
+	client, server := trusting(t)
+	for name, cfgs := range map[string][2]*Config{"plain": {}, "TLS": {{TLS: client}, {TLS: server}}} {
+		near, _ := pair(t, New(cfgs[0]), listen(t, New(cfgs[1])), verbs.QPConfig{})
+		open := near.Info()
+		must(t, near.Close())
+		if closed := near.Info(); open.RoundTrip <= 0 || closed.RoundTrip <= 0 {
+			t.Errorf("%s: the round trip is %v, and after Close %v", name, open.RoundTrip, closed.RoundTrip)
+		}
 	}
 }

@@ -37,10 +37,10 @@ func (t *identTracker) believes(p *arrival) bool {
 	recently := t.jumped != 0 && p.at-t.jumped < jumpMemory
 	switch {
 	case near || t.at == 0:
-	case len(p.payload) > 0 && !(t.erratic && recently):
-		return false
-	default:
+	case len(p.payload) == 0, t.erratic && recently:
 		t.erratic, t.jumped = recently, p.at
+	default:
+		return false
 	}
 	t.last, t.at, t.arrivals = p.id, p.at, p.number
 	return true

@@ -29,9 +29,12 @@ func (Host) Interfaces() ([]Interface, error) {
 	}
 	var list []Interface
 	for _, link := range links {
-		addrs, err := link.Addrs()
-		if err != nil || link.Flags&net.FlagUp == 0 {
+		if link.Flags&net.FlagUp == 0 {
 			continue
+		}
+		addrs, err := link.Addrs()
+		if err != nil {
+			return nil, err
 		}
 		for _, a := range addrs {
 			if prefix, err := netip.ParsePrefix(a.String()); err == nil {

@@ -1,6 +1,7 @@
 // Package packetio is what the roce provider needs from a network: UDP sockets
 // on port 4791 that move batches of packets. [Host] is the operating system's
-// network, and package simnet has a simulated one.
+// network, and package simnet has a simulated one. It also reads what the system
+// knows of RDMA cards and of TCP connections.
 package packetio
 
 import (

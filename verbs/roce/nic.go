@@ -148,7 +148,9 @@ func (n *nic) release() {
 		nics.Unlock()
 		return
 	}
-	delete(nics.open, n.nicKey)
+	if nics.open[n.nicKey] == n { // A request that waited can outlast the NIC of an address that went away.
+		delete(nics.open, n.nicKey)
+	}
 	n.socket.Close()
 	nics.Unlock()
 	<-n.done

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
+	"github.com/xprtrdma/xprtrdma/verbs/internal/dial"
 )
 
 // The listener makes a connection's memory, and passes it over the Unix socket with
@@ -60,7 +61,7 @@ func resolve(ctx context.Context, addr string) (hosts []netip.Addr, port uint16,
 	if len(hosts) == 0 {
 		return nil, 0, fmt.Errorf("%s is not this host, and shared memory reaches no other; use localhost, or another provider", host)
 	}
-	return hosts, uint16(number), nil
+	return dial.Prefer(hosts, netip.Addr.Is4), uint16(number), nil
 }
 
 func isLocal(a netip.Addr) bool {

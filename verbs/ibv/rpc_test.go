@@ -198,21 +198,26 @@ func (g *gate) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Respo
 	g.testprog.ServeRPC(ctx, req, resp)
 }
 
+// cancel makes a call, and cancels it once it is held.
+func (g *gate) cancel(t *testing.T, c *xprt.Client, call *testprog.Call) {
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		<-g.arrived
+		cancel()
+	}()
+	if err := roundTrip(ctx, c, call); !errors.Is(err, context.Canceled) {
+		t.Fatal(err)
+	}
+}
+
 func TestCancelSparesTheConnection(t *testing.T) {
 	g := &gate{arrived: make(chan struct{}), open: make(chan struct{})}
 	eachRig(t, g, func(t *testing.T, r *rig) {
 		c := r.dial(t, linuxInline)
 		must(t, roundTrip(t.Context(), c, verified(testprog.Null, 0))) // which brings the credits
 		for range 5 {
-			ctx, cancel := context.WithCancel(t.Context())
-			go func() {
-				<-g.arrived
-				cancel()
-			}()
 			call := verified(testprog.Echo, maxCopy)
-			if err := roundTrip(ctx, c, call); !errors.Is(err, context.Canceled) {
-				t.Fatal(err)
-			}
+			g.cancel(t, c, call)
 			sink := bytes.Clone(call.Sinks[0])
 			g.open <- struct{}{} // The server now writes to the key of a call that has returned.
 			for range 20 {
@@ -221,6 +226,23 @@ func TestCancelSparesTheConnection(t *testing.T) {
 			if !bytes.Equal(call.Sinks[0], sink) {
 				t.Fatal("the sink of a cancelled call has changed")
 			}
+		}
+	})
+}
+
+// A large chunk is not copied, so its key must be dead when the call returns.
+func TestCancelEndsALargeKey(t *testing.T) {
+	g := &gate{arrived: make(chan struct{}), open: make(chan struct{})}
+	eachRig(t, g, func(t *testing.T, r *rig) {
+		c, call := r.dial(t, linuxInline), verified(testprog.Echo, 2*maxCopy)
+		must(t, roundTrip(t.Context(), c, verified(testprog.Null, 0)))
+		g.cancel(t, c, call)
+		sink := bytes.Clone(call.Sinks[0])
+		g.open <- struct{}{}
+		for roundTrip(t.Context(), c, verified(testprog.Null, 0)) == nil { // until the late Write has been refused
+		}
+		if !bytes.Equal(call.Sinks[0], sink) {
+			t.Error("the sink of a cancelled call has changed")
 		}
 	})
 }

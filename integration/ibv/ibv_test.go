@@ -52,12 +52,12 @@ func TestTransport(t *testing.T) {
 	binary := lab.BuildIBVTest(t, "xprt", "lab")
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		env := "XPRTRDMA_TEST_IBV=" + g.Addr
-		runSuite(t, g, 10, env, binary, "-test.run", "TestTransport")
+		runSuite(t, g, 10, env, binary, "-test.run", "^TestTransport$")
 		if g.Driver == "rxe" {
 			// A cancelled call's LOCAL_INV can follow the server's invalidation
 			// of the same window, which crashes rxe.
 			runSuite(t, g, 10, env+" XPRTRDMA_TEST_IBV_MODE=windows", binary,
-				"-test.run", "TestTransport", "-test.skip", "TestTransport/.*/Cancel.*")
+				"-test.run", "^TestTransport$", "-test.skip", "TestTransport/.*/Cancel.*")
 		}
 	})
 }

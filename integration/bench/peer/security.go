@@ -15,7 +15,6 @@ import (
 	"log"
 	"os"
 	"path/filepath"
-	"testing"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
@@ -35,7 +34,7 @@ func init() {
 const aes256SHA1 = 18
 
 // notATest lets package krb5test make its files in -dir.
-type notATest struct{ testing.TB }
+type notATest struct{}
 
 func (notATest) Helper()                  {}
 func (notATest) TempDir() string          { return *dir }

@@ -122,7 +122,10 @@ type finder struct {
 	// With byKernel it has only what searches have needed.
 	places    recent[uint64, place]
 	searching chan struct{} // holds a token while the tree is searched
-	dirMoves  atomic.Uint64
+
+	// A rename shares moving until it has been noted. Whoever has it alone knows of them all.
+	moving   sync.RWMutex
+	dirMoves atomic.Uint64
 }
 
 // A place is a name in a directory. The zero value says that the file is gone.
@@ -141,9 +144,12 @@ func (f *finder) init(d *localDir) {
 }
 
 func (f *finder) note(ino, dir uint64, name string) {
-	if !f.byKernel {
-		f.places.put(ino, place{dir, name})
+	if f.byKernel {
+		if _, known := f.places.get(ino); !known {
+			return
+		}
 	}
+	f.places.put(ino, place{dir, name})
 }
 
 func (f *finder) noteGone(ino uint64) { f.note(ino, 0, "") }
@@ -227,23 +233,26 @@ func (f *finder) findByName(ctx context.Context, h Handle, st *unix.Stat_t) (fd 
 		return -1, ctx.Err()
 	}
 	// A search can miss a file whose directory moves meanwhile, or find one that then moves.
-	const tries = 4
-	for missed, try := false, 0; ; try++ {
-		switch fd, err = f.recall(h, st); {
+	const searches = 4
+	found, moves := true, uint64(0)
+	for search := 0; ; search++ {
+		f.moving.Lock()
+		fd, err = f.recall(h, st)
+		if err == errMisplaced && !found && f.dirMoves.Load() == moves {
+			f.places.put(inoOf(h), place{})
+			err = unix.ESTALE
+		}
+		moves = f.dirMoves.Load()
+		f.moving.Unlock()
+		switch {
 		case err != errMisplaced:
 			return fd, err
-		case missed:
-			f.places.put(inoOf(h), place{})
-			return -1, unix.ESTALE
-		case try == tries:
+		case search == searches:
 			return -1, unix.EAGAIN
 		}
-		moves := f.dirMoves.Load()
-		found, err := f.search(ctx, f.dir.root, ".", f.dir.rootID.ino, inoOf(h))
-		if err != nil {
+		if found, err = f.search(ctx, f.dir.root, ".", f.dir.rootID.ino, inoOf(h)); err != nil {
 			return -1, err
 		}
-		missed = !found && f.dirMoves.Load() == moves
 	}
 }
 

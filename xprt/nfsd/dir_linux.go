@@ -728,7 +728,13 @@ func (d *localDir) Rename(ctx context.Context, c *Caller, fromDir Handle, from s
 			return err
 		}
 		_ = unix.Fstatat(target.fd, to, &replaced, statFlags) // Most often there is none.
-		return unix.Renameat(source.fd, from, target.fd, to)
+		d.finder.moving.RLock()
+		defer d.finder.moving.RUnlock()
+		err := unix.Renameat(source.fd, from, target.fd, to)
+		if err == nil {
+			d.finder.noteMove(&moved, target.ino, to)
+		}
+		return err
 	})
 	if err != nil {
 		return err
@@ -736,7 +742,6 @@ func (d *localDir) Rename(ctx context.Context, c *Caller, fromDir Handle, from s
 	if replaced.Ino != moved.Ino {
 		d.unlinked(&replaced)
 	}
-	d.finder.noteMove(&moved, target.ino, to)
 	if source.node != target.node {
 		err = source.sync()
 	}

@@ -357,3 +357,50 @@ func TestOpenFilesAreBounded(t *testing.T) {
 		}
 	})
 }
+
+// TestChurn has files opened and closed under the calls that use them. A descriptor that
+// was closed too early would show as an error, or as another file's bytes.
+func TestChurn(t *testing.T) {
+	for name, mode := range dirModes {
+		t.Run(name, func(t *testing.T) {
+			d, ctx := openDir(t, memoryDir(t), memoryDir(t)), t.Context()
+			mode(d)
+			top := d.Info().Root
+			var files [6]nfsd.Handle
+			for i := range files {
+				var err error
+				files[i], _, err = d.Create(ctx, root, top, fmt.Sprint(i), nfsd.NewFile{Mode: 0o644})
+				must(t, errors.Join(err, errorOf(d.Write(ctx, root, files[i], 0, []byte{byte(i)}))))
+			}
+			var all sync.WaitGroup
+			for own := range files {
+				all.Go(func() {
+					names := [2]string{fmt.Sprint(own), fmt.Sprint(own, "moved")}
+					for step := range 200 {
+						i := (own + step) % len(files)
+						release := d.Hold(files[(i+1)%len(files)])
+						r, err := d.Read(ctx, root, files[i], 0, make([]byte, 9))
+						if err == nil && string(r.Data) != string(rune(i)) {
+							t.Errorf("file %d has %q", i, r.Data)
+						}
+						for _, err := range []error{
+							err,
+							errorOf(d.Write(ctx, root, files[i], 0, []byte{byte(i)})),
+							d.Rename(ctx, root, top, names[step%2], top, names[1-step%2]),
+							errorOf2(d.Create(ctx, root, top, names[step%2], nfsd.NewFile{})),
+							d.Remove(ctx, root, top, names[step%2], false),
+						} {
+							if err != nil && !errors.Is(err, syscall.EAGAIN) {
+								t.Errorf("step %d: %v", step, err)
+							}
+						}
+						if release != nil {
+							release()
+						}
+					}
+				})
+			}
+			all.Wait()
+		})
+	}
+}

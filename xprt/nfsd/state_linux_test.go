@@ -55,9 +55,10 @@ func TestCallThatIsStuck(t *testing.T) {
 		file := p.at("file")
 		p.open(proto.OK, file, "o", proto.ShareBoth, proto.ShareWrite)
 		commit := []raw{p.sequence(true), file, xdr(proto.OpCommit, uint64(0), 0)}
+		msg := p.compoundMessage(commit...)
 		go func() {
 			defer func() { _ = recover() }()
-			p.send(context.Background(), p.compoundMessage(commit...))
+			p.send(context.Background(), msg)
 		}()
 		time.Sleep(3 * lease)
 

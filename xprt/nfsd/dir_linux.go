@@ -679,12 +679,20 @@ func (d *localDir) Link(ctx context.Context, c *Caller, file, dir Handle, name s
 	return parent.sync()
 }
 
-// unlinked notes that a name has been removed, whose file had those attributes.
-func (d *localDir) unlinked(st *unix.Stat_t) {
-	if st.Nlink == 1 || isDir(st) {
+// unlinking runs f, which may take a file's last name away, and notes if it has. The file
+// is open meanwhile, so that no new one can get its number and be taken for it.
+func (d *localDir) unlinking(dir int, name string, f func() error) error {
+	fd, err := unix.Openat(dir, name, pathFlags, 0)
+	if err != nil {
+		return f()
+	}
+	defer closeAll(fd)
+	var st unix.Stat_t
+	if err = f(); err == nil && unix.Fstat(fd, &st) == nil && st.Nlink == 0 {
 		d.nodes.forget(st.Ino) // That frees its space at once.
 		d.finder.noteGone(st.Ino)
 	}
+	return err
 }
 
 func (d *localDir) Remove(ctx context.Context, c *Caller, dir Handle, name string, isDir bool) error {
@@ -697,17 +705,12 @@ func (d *localDir) Remove(ctx context.Context, c *Caller, dir Handle, name strin
 	if isDir {
 		flags = unix.AT_REMOVEDIR
 	}
-	var st unix.Stat_t
-	err = d.self.as(c, func() error {
-		if err := unix.Fstatat(parent.fd, name, &st, statFlags); err != nil {
-			return err
-		}
-		return unix.Unlinkat(parent.fd, name, flags)
+	err = d.unlinking(parent.fd, name, func() error {
+		return d.self.as(c, func() error { return unix.Unlinkat(parent.fd, name, flags) })
 	})
 	if err != nil {
 		return err
 	}
-	d.unlinked(&st)
 	return parent.sync()
 }
 
@@ -722,12 +725,11 @@ func (d *localDir) Rename(ctx context.Context, c *Caller, fromDir Handle, from s
 		return err
 	}
 	defer target.release()
-	var moved, replaced unix.Stat_t
-	err = d.self.as(c, func() error {
+	rename := func() error {
+		var moved unix.Stat_t
 		if err := unix.Fstatat(source.fd, from, &moved, statFlags); err != nil {
 			return err
 		}
-		_ = unix.Fstatat(target.fd, to, &replaced, statFlags) // Most often there is none.
 		d.finder.moving.RLock()
 		defer d.finder.moving.RUnlock()
 		err := unix.Renameat(source.fd, from, target.fd, to)
@@ -735,12 +737,9 @@ func (d *localDir) Rename(ctx context.Context, c *Caller, fromDir Handle, from s
 			d.finder.noteMove(&moved, target.ino, to)
 		}
 		return err
-	})
-	if err != nil {
-		return err
 	}
-	if replaced.Ino != moved.Ino {
-		d.unlinked(&replaced)
+	if err := d.unlinking(target.fd, to, func() error { return d.self.as(c, rename) }); err != nil {
+		return err
 	}
 	if source.node != target.node {
 		err = source.sync()

@@ -7,10 +7,8 @@ import (
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/metric"
 	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
-	"go.opentelemetry.io/otel/trace"
 
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
@@ -31,27 +29,16 @@ type counts struct {
 // observe runs an operation of a COMPOUND, in a span of its own if the call has one.
 func (c *call) observe(number uint32) status {
 	c.s.counts.operations[number].Add(1)
-	if c.index == 0 {
-		if span := trace.SpanFromContext(c.ctx); span.IsRecording() {
-			c.tracer = span.TracerProvider().Tracer(scope, trace.WithSchemaURL(semconv.SchemaURL))
-		}
-	}
-	if c.tracer == nil {
+	parent := c.ctx
+	ctx, op := c.s.spans.Start(parent, proto.OpName(number), "")
+	if op == nil {
 		return operations[number].run(c)
 	}
-	parent, name := c.ctx, proto.OpName(number)
-	var span trace.Span
-	c.ctx, span = c.tracer.Start(parent, name, trace.WithAttributes(semconv.NfsOperationName(name)))
-	defer span.End()
-	st := operations[number].run(c)
+	st := status(proto.ErrServerFault) // if the backend panics
+	defer func() { op.FinishNFS4(uint32(st)) }()
+	c.ctx = ctx
+	st = operations[number].run(c)
 	c.ctx = parent
-	if st != ok {
-		cause := proto.NFS4.StatusName(uint32(st))
-		span.SetAttributes(semconv.ErrorTypeKey.String(cause))
-		if st == proto.ErrIO || st == proto.ErrServerFault { // The rest are answers, and not faults.
-			span.SetStatus(codes.Error, cause)
-		}
-	}
 	return st
 }
 

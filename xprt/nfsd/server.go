@@ -22,6 +22,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
 	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
 
 // Config holds a server's settings. A zero field means its default.
@@ -67,7 +68,7 @@ type Config struct {
 	// Telemetry's Logger gets the backend's failures and the callers that were
 	// refused, and its MeterProvider the counts of operations and of state.
 	// ListenAndServe gives all of it to the servers that it starts. In a call that is
-	// traced, each operation of a COMPOUND has a span of its own.
+	// traced, each operation of a COMPOUND has a span of its own, from its TracerProvider.
 	Telemetry xprt.Telemetry
 }
 
@@ -88,6 +89,7 @@ type Server struct {
 	backend Backend
 	info    Info
 	log     *logqueue.Queue
+	spans   *observe.Files
 
 	front xprt.Handler // the reply cache, inside RPCSEC_GSS if there is Kerberos
 	users users
@@ -141,6 +143,7 @@ func New(backend Backend, cfg *Config) (*Server, error) {
 	if s.cfg.Kerberos != nil {
 		s.front = &gss.Server{Acceptor: s.cfg.Kerberos, Handler: s.replies, Plain: s.replies, Logger: s.cfg.Telemetry.Logger}
 	}
+	s.spans = observe.NewFiles(observe.Settings(s.cfg.Telemetry), false)
 	s.publish()
 	return s, nil
 }
@@ -179,6 +182,7 @@ func (s *Server) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	s.log.Wait(ctx)
+	s.spans.Close()
 	if s.metrics != nil {
 		return s.metrics.Unregister()
 	}

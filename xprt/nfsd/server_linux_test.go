@@ -402,20 +402,15 @@ func TestSpansAndMetrics(t *testing.T) {
 	spans, reader := tracetest.NewSpanRecorder(), sdkmetric.NewManualReader()
 	dir, _ := export(t, "file")
 	cfg := &nfsd.Config{NoRootSquash: true, Telemetry: xprt.Telemetry{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))}}
-	p := connect(t, newServer(t, dir, cfg), "c").ready()
+	tracer := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
+	cfg.Telemetry.TracerProvider, cfg.Telemetry.TraceOneIn = tracer, xprt.TraceNone
+	srv := newServer(t, dir, cfg)
+	p := connect(t, srv, "c").ready()
 	p.open(proto.OK, p.at("file"), "o", proto.ShareRead, 0)
 	p.call3(proto.OK, proto.ProcRead, p.lookup3("file"), uint64(0), 100)
 
-	ctx, call := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)).Tracer("").Start(t.Context(), "call")
+	ctx, call := tracer.Tracer("").Start(t.Context(), "call")
 	p.send(ctx, p.compoundMessage(p.sequence(false), putRoot, xdr(proto.OpLookup, "missing")))
-	var got []string
-	for _, span := range spans.Ended() {
-		last := span.Attributes()[len(span.Attributes())-1].Value.AsString()
-		got = append(got, fmt.Sprint(span.Name(), " ", last, " ", span.Parent().Equal(call.SpanContext())))
-	}
-	if want := []string{"SEQUENCE SEQUENCE true", "PUTROOTFH PUTROOTFH true", "LOOKUP NFS4ERR_NOENT true"}; !slices.Equal(got, want) {
-		t.Errorf("the spans are %q, want %q", got, want)
-	}
 
 	var data metricdata.ResourceMetrics
 	must(t, reader.Collect(t.Context(), &data))
@@ -432,6 +427,16 @@ func TestSpansAndMetrics(t *testing.T) {
 	maps.DeleteFunc(want, func(name string, n int64) bool { return values[name] == n })
 	if len(want) > 0 {
 		t.Errorf("the metrics lack %v: %v", want, values)
+	}
+
+	must(t, srv.Close()) // which waits for the spans
+	var got []string
+	for _, span := range spans.Ended() {
+		last := span.Attributes()[len(span.Attributes())-1].Value.AsString()
+		got = append(got, fmt.Sprint(span.Name(), " ", last, " ", span.Parent().Equal(call.SpanContext())))
+	}
+	if want := []string{"SEQUENCE NFS4_OK true", "PUTROOTFH NFS4_OK true", "LOOKUP NFS4ERR_NOENT true"}; !slices.Equal(got, want) {
+		t.Errorf("the spans are %q, want %q", got, want)
 	}
 }
 

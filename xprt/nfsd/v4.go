@@ -8,8 +8,6 @@ import (
 	"syscall"
 	"unicode/utf8"
 
-	"go.opentelemetry.io/otel/trace"
-
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
@@ -19,8 +17,7 @@ var procedures4 = [...]procedure{proto.ProcCompound: (*call).serveCompound}
 // A compound is the state of a COMPOUND (RFC 8881, section 16.2).
 type compound struct {
 	current, saved position
-	index, count   uint32       // of the operation that is running, and of all
-	tracer         trace.Tracer // is nil unless the call is traced
+	index, count   uint32 // of the operation that is running, and of all
 
 	// SEQUENCE sets these.
 	session   *session

@@ -256,7 +256,7 @@ func TestFailedConnectionHasItsLastCompletions(t *testing.T) {
 }
 
 func TestKeptCallHasTheRoundTripTime(t *testing.T) {
-	for _, n := range networks() {
+	for _, n := range append(networks(), tcpNetwork) {
 		if n.name != "iwarp" && n.name != "tcp" || runtime.GOOS != "linux" {
 			continue
 		}

@@ -5,9 +5,9 @@ package packetio
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"runtime"
+	"syscall"
 )
 
 type sysBatch struct{}
@@ -20,7 +20,7 @@ func (Host) Open(netip.Addr, int) (Socket, error) { return nil, errNotLinux }
 // Route implements Network.
 func (Host) Route(_, _ netip.Addr) (netip.Addr, int, error) { return netip.Addr{}, 0, errNotLinux }
 
-func readTCPStats(*net.TCPConn) (TCPStats, bool) { return TCPStats{}, false }
+func readTCPStats(syscall.Conn) (TCPStats, bool) { return TCPStats{}, false }
 
 // Watch implements Network.
 func (Host) Watch(func()) (func(), error) { return nil, errNotLinux }

@@ -2,6 +2,7 @@ package packetio
 
 import (
 	"net"
+	"syscall"
 	"time"
 )
 
@@ -17,7 +18,7 @@ type TCPStats struct {
 // call. ok is false if conn is closed or is not TCP, and on systems other than Linux.
 func ReadTCPStats(conn net.Conn) (stats TCPStats, ok bool) {
 	switch conn := conn.(type) {
-	case *net.TCPConn:
+	case syscall.Conn: // a *net.TCPConn, or what embeds one
 		return readTCPStats(conn)
 	case interface{ NetConn() net.Conn }:
 		return ReadTCPStats(conn.NetConn())

@@ -1,13 +1,13 @@
 package packetio
 
 import (
-	"net"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-func readTCPStats(conn *net.TCPConn) (stats TCPStats, ok bool) {
+func readTCPStats(conn syscall.Conn) (stats TCPStats, ok bool) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return stats, false

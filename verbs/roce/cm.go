@@ -354,6 +354,7 @@ func (q *qp) bePatient(mra *wire.Message) {
 
 // handleDREQ ends the connection. The DREQ of a peer that runs this package
 // repeats its last ACK or NAK, as a syndrome and a PSN, in case that was lost.
+// The byte after those is dreqNarrow if the path's MTU is why it hangs up.
 func (q *qp) handleDREQ(m *wire.Message) {
 	if q.cm.state == replied {
 		q.establish() // the peer got that far
@@ -365,8 +366,17 @@ func (q *qp) handleDREQ(m *wire.Message) {
 			at:     q.nic.now(),
 		})
 	}
+	if q.ownKind && m.Data[4] == dreqNarrow {
+		q.endedByPeer(errNarrow)
+		return
+	}
 	q.endedByPeer(verbs.ErrDisconnected)
 }
+
+const dreqNarrow = 1
+
+var errNarrow = fmt.Errorf("%w: only small packets get through between it and this host: %w for a link on the path, so raise that or lower the MTU",
+	verbs.ErrDisconnected, verbs.ErrMTU)
 
 func (q *qp) undeliverable(err error) {
 	q.Mu.Lock()
@@ -426,10 +436,13 @@ func (q *qp) hangUp() {
 func (q *qp) sendDREQ() {
 	c := &q.cm
 	m := &wire.Message{Kind: wire.DREQ, Transaction: q.newTransaction(), LocalID: c.localID, RemoteID: c.remoteID, QPN: q.peerQPN}
-	var data [4]byte // see handleDREQ
+	var data [5]byte // see handleDREQ
 	if p, ok := q.resp.lastWord(); ok {
 		q.sendOne(&p)
 		binary.BigEndian.PutUint32(data[:], uint32(p.Syndrome)<<24|p.PSN&wire.Mask24)
+	}
+	if errors.Is(q.Failure(), verbs.ErrMTU) {
+		data[4] = dreqNarrow
 	}
 	if q.ownKind {
 		m.Data = data[:]

@@ -252,7 +252,7 @@ func TestPathThatDropsLargePackets(t *testing.T) {
 			client.await(client.sent, verbs.StatusRetryExceeded)
 			wantError(t, client.Err(), syscall.ETIMEDOUT, "with 4096 bytes of data, but answers small ones")
 			<-server.Done()
-			wantError(t, server.Err(), verbs.ErrDisconnected, "")
+			wantError(t, server.Err(), verbs.ErrMTU, "only small packets")
 			wantError(t, client.Err(), verbs.ErrMTU, "raise that or lower the MTU")
 			if took := time.Since(start); took > 5*time.Second {
 				t.Errorf("it took %v of simulated time", took)

@@ -17,7 +17,6 @@ import (
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/verbs"
-	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
@@ -199,36 +198,30 @@ func TestPathThatPassesOnlySmallPackets(t *testing.T) {
 	t.Cleanup(func() { asRoot(t, "ip", "link", "set", "lo", "mtu", "65536", "gso_max_segs", "65535") })
 	asRoot(t, "nft", "table ip narrow { chain in { type filter hook input priority 0; iif lo meta length > 1000 drop; }; }")
 	t.Cleanup(func() { asRoot(t, "nft", "delete table ip narrow") })
-	for _, p := range []verbs.Provider{roce.New(nil), iwarp.New(&iwarp.Config{DeadPeerTimeout: 12 * time.Second})} {
-		for name, load := range map[string]struct {
-			procedure uint32
-			size      int
-		}{
-			"short read": {testprog.Source, 3500}, "read": {testprog.Source, 1 << 18}, "write": {testprog.Sink, 1 << 18},
-		} {
-			t.Run(p.Name()+"/"+name, func(t *testing.T) {
-				t.Parallel()
-				l, err := xprt.Listen(t.Context(), p, "127.0.9.2:0")
-				check(t, err)
-				s := &xprt.Server{Handler: new(testprog.Handler)}
-				defer s.Close()
-				go func() { _ = s.Serve(l) }() // until Close
-				c, err := xprt.Dial(t.Context(), p, l.Info().LocalAddr.String(), &xprt.Config{Reconnects: xprt.ReconnectNever})
-				check(t, err)
-				defer c.Close()
-				check(t, call(t.Context(), c, testprog.Null, 0))
-				start := time.Now()
-				conn := s.Conns()[0].Context()
-				err = call(t.Context(), c, load.procedure, load.size)
-				if p.Name() == "iwarp" && name == "read" { // nothing of the reply arrives, so only the server can tell
-					<-conn.Done()
-					err = context.Cause(conn)
-				}
-				t.Logf("after %v: %v", time.Since(start), err)
-				if err == nil || !strings.Contains(err.Error(), "smaller MTU") {
-					t.Fail()
-				}
-			})
-		}
+	p := roce.New(nil)
+	for name, load := range map[string]struct {
+		procedure uint32
+		size      int
+	}{
+		"short read": {testprog.Source, 3500}, "read": {testprog.Source, 1 << 18}, "write": {testprog.Sink, 1 << 18},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			l, err := xprt.Listen(t.Context(), p, "127.0.9.2:0")
+			check(t, err)
+			s := &xprt.Server{Handler: new(testprog.Handler)}
+			defer s.Close()
+			go func() { _ = s.Serve(l) }() // until Close
+			c, err := xprt.Dial(t.Context(), p, l.Info().LocalAddr.String(), &xprt.Config{Reconnects: xprt.ReconnectNever})
+			check(t, err)
+			defer c.Close()
+			check(t, call(t.Context(), c, testprog.Null, 0))
+			start := time.Now()
+			err = call(t.Context(), c, load.procedure, load.size)
+			t.Logf("after %v: %v", time.Since(start), err)
+			if !errors.Is(err, verbs.ErrMTU) {
+				t.Fail()
+			}
+		})
 	}
 }

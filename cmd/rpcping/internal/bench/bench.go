@@ -19,6 +19,7 @@ import (
 
 const benchWarmup = 200 * time.Millisecond
 
+// Procedures has the procedure of each --op.
 var Procedures = map[string]uint32{
 	"null": testprog.Null, "read": testprog.Source, "write": testprog.Sink, "echo": testprog.Echo, "long": testprog.Long,
 }
@@ -150,6 +151,7 @@ func (b Case) String() string {
 	return s + ", blocking"
 }
 
+// Report returns the part of --json that describes a load.
 func Report(provider string, r *load.Result, stats xprt.Stats) cli.Report {
 	report := cli.NewReport(provider, cli.Measurement{
 		Calls: uint64(r.Calls), Errors: uint64(r.Errors), Bytes: uint64(r.Bytes), Elapsed: r.Elapsed, Latency: &r.Latency,

@@ -146,6 +146,7 @@ func dashed(f *pflag.Flag) string {
 	return "--" + f.Name
 }
 
+// MountPortFlag declares --mount-port.
 func MountPortFlag(fs *Flags) *int {
 	return fs.Count("mount-port", 0, 1, 65535, "the TCP `PORT` of MOUNT (default: ask rpcbind)")
 }

@@ -64,6 +64,7 @@ func ParseProgram(s string) (uint32, error) {
 	return uint32(n), nil
 }
 
+// ProgramName returns a program's usual name, or else its number.
 func ProgramName(number uint32) string {
 	if p, ok := findProgram(number); ok {
 		return p.names[0]

@@ -11,7 +11,6 @@ import (
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/histogram"
 	"github.com/xprtrdma/xprtrdma/xprt"
-	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
 
 // A Measurement is what a client command counted.
@@ -36,17 +35,21 @@ type Tally struct {
 	Result Measurement
 }
 
+// NewTally returns an empty tally.
 func NewTally() Tally { return Tally{Result: Measurement{Latency: new(histogram.Histogram)}} }
 
+// Meter returns c with an empty tally.
 func Meter(c *xprt.Client) *MeteredClient {
 	return &MeteredClient{c, NewTally()}
 }
 
+// RoundTrip makes a call and counts it.
 func (c *MeteredClient) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
 	return c.Tally.RoundTrip(ctx, c.Client, call)
 }
 
-func (c *Tally) RoundTrip(ctx context.Context, t oncrpc.RoundTripper, call *xprt.Call) (*xprt.Reply, error) {
+// RoundTrip makes a call on t and counts it. It is safe for concurrent use.
+func (c *Tally) RoundTrip(ctx context.Context, t xprt.RoundTripper, call *xprt.Call) (*xprt.Reply, error) {
 	start := time.Now()
 	reply, err := t.RoundTrip(ctx, call)
 	took := time.Since(start)

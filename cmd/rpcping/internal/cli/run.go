@@ -67,6 +67,7 @@ var ErrReported = errors.New("failed")
 // A usageError ends a command with status 2.
 type usageError struct{ error }
 
+// Usagef returns an error that ends the command with status 2.
 func Usagef(format string, a ...any) error { return usageError{fmt.Errorf(format, a...)} }
 
 // Version returns the program's release, or "(devel)".

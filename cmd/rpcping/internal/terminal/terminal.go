@@ -49,6 +49,7 @@ type Terminal struct {
 	err     error
 }
 
+// New returns a terminal that writes to w, and is live if a person watches that.
 func New(w io.Writer) *Terminal {
 	t := &Terminal{w: w}
 	if f, ok := w.(*os.File); ok {
@@ -77,9 +78,10 @@ func (t *Terminal) Write(p []byte) (int, error) {
 	return n, err
 }
 
-// Printf prints its arguments as they are: pass a peer's text through safe.
+// Printf prints its arguments as they are: pass a peer's text through Safe.
 func (t *Terminal) Printf(format string, a ...any) { fmt.Fprintf(t, format, a...) }
 
+// Failure returns the error of the first write that failed.
 func (t *Terminal) Failure() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -21,6 +21,7 @@ var (
 	groupedForm = regexp.MustCompile(`^\d{1,3}([,_]\d{3})+$`)
 )
 
+// ParseCount takes 1000, 1,000 and 1_000.
 func ParseCount(s string) (int, error) {
 	if s = strings.TrimSpace(s); groupedForm.MatchString(s) {
 		s = strings.NewReplacer(",", "", "_", "").Replace(s)
@@ -123,6 +124,7 @@ func Plural[T int | int64 | uint64](n T, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
+// Millis returns d in milliseconds.
 func Millis(d time.Duration) float64 { return Micros(d) / 1000 }
 
 // Ratio is 0 where it would be a NaN or an infinity, which JSON lacks.
@@ -133,4 +135,5 @@ func Ratio(n uint64, per float64) float64 {
 	return float64(n) / per
 }
 
+// Micros returns d in microseconds.
 func Micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }

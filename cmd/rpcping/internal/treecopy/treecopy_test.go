@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -85,6 +86,22 @@ func TestRefusedOwnerGrantsNothingToAnother(t *testing.T) {
 	c, warnings := copyAll(t, Options{Preserve: true, Privileged: true}, Local("src"), dst)
 	if mode := shell(t, "stat -c %a dst"); mode != "744" || c.Failed.Load() != 1 || !strings.Contains(warnings, "owners of 1 file") {
 		t.Errorf("mode %s, %d failures: %s", mode, c.Failed.Load(), warnings)
+	}
+}
+
+func TestExtendedAttributes(t *testing.T) {
+	t.Chdir(t.TempDir())
+	shell(t, "echo 1 >src; echo 2 >plain")
+	if err := unix.Setxattr("src", "user.colour", []byte("blue"), 0); err != nil {
+		t.Skip("the temporary directory has none:", err)
+	}
+	// The second copy replaces the first, which hands them down.
+	for i, src := range []string{"src", "plain"} {
+		_, warnings := copyAll(t, Options{Preserve: i == 0}, Local(src), Local("dst"))
+		value := make([]byte, 4)
+		if _, err := unix.Getxattr("dst", "user.colour", value); string(value) != "blue" || warnings != "" {
+			t.Errorf("after %s: %q, %v: %s", src, value, err, warnings)
+		}
 	}
 }
 

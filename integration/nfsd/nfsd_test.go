@@ -41,15 +41,6 @@ func (s *server) start(t *testing.T) {
 // v3 finds the ports without rpcbind, of which the two guests' servers could have only one.
 const v3 = "rdma,vers=3,nolock,port=20049,mountport=2049,mountproto=tcp"
 
-func TestWorkload(t *testing.T) {
-	lab.Each(t, func(t *testing.T, g *lab.Guest) {
-		// The other two pairs are among the slow tests.
-		options := map[string]string{"rxe": "rdma", "siw": v3}[g.Driver]
-		s := serve(t, g, "--no-root-squash")
-		nfsmount.New(t, g, options, g.Host+":/").CheckWorkload(t, nfsmount.HostShell(s.dir), 1)
-	})
-}
-
 // TestRestart has a squashed root hold a file and a lock through a rename and kill -9.
 func TestRestart(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
@@ -88,5 +79,14 @@ func TestRestart(t *testing.T) {
 		if got := backing(t, "cat moved/*"); got != "stable\nlater\nstable\nlater" {
 			t.Errorf("the files have %q", got)
 		}
+	})
+}
+
+func TestWorkload(t *testing.T) {
+	lab.Each(t, func(t *testing.T, g *lab.Guest) {
+		// The other two pairs are among the slow tests.
+		options := map[string]string{"rxe": "rdma", "siw": v3}[g.Driver]
+		s := serve(t, g, "--no-root-squash")
+		nfsmount.New(t, g, options, g.Host+":/").CheckWorkload(t, nfsmount.HostShell(s.dir), 1)
 	})
 }

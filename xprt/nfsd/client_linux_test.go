@@ -39,7 +39,7 @@ func TestClientSuite(t *testing.T) {
 					Mount:   func(t *testing.T, dir string) *nfs.FS { return s.mount(t, version, proto, dir) },
 					Large:   3<<20 + 5,
 					Entries: 2000,
-					Lacks:   []string{"Xattrs", "Sparse"}, // Those are version 4.2's.
+					Lacks:   []string{"4.2"},
 				})
 			})
 		}

@@ -35,19 +35,27 @@ func fuzz(f *testing.F, message func(p *peer, number uint8, args raw) []byte) {
 			args = bytes.ReplaceAll(args, xdr(fake), xdr(p.lookup3(name)))
 		}
 
-		req := xprt.Request{Msg: message(p, number, args), MaxReply: 1024 + int(room)}
-		if at := len(req.Msg) - 4*int(chunkAt-1); chunkAt > 0 && at >= 8 {
-			req.Payloads = []xprt.Payload{{Position: at &^ 3, Data: []byte("data")}}
+		try := func(args raw) {
+			req := xprt.Request{Msg: message(p, number, args), MaxReply: 1024 + int(room)}
+			if at := len(req.Msg) - 4*int(chunkAt-1); chunkAt > 0 && at >= 8 {
+				req.Payloads = []xprt.Payload{{Position: at &^ 3, Data: []byte("data")}}
+			}
+			var resp xprt.Response
+			p.srv.ServeRPC(t.Context(), &req, &resp)
+			size, err := rpcmsg.CheckReply(p.xid, resp.Msg, resp.Payloads)
+			reply := rpcmsg.AppendWhole(nil, resp.Msg, resp.Payloads)
+			if err == nil {
+				_, err = binding.Reply(req.Msg, reply, nil, nil)
+			}
+			if err != nil || size > int64(req.MaxReply) && len(resp.Payloads) == 0 || size%4 != 0 {
+				t.Errorf("%x gets a reply of %d bytes, with room for %d: %v\n%x", args, size, req.MaxReply, err, reply)
+			}
 		}
-		var resp xprt.Response
-		p.srv.ServeRPC(t.Context(), &req, &resp)
-		size, err := rpcmsg.CheckReply(p.xid, resp.Msg, resp.Payloads)
-		reply := rpcmsg.AppendWhole(nil, resp.Msg, resp.Payloads)
-		if err == nil {
-			_, err = binding.Reply(req.Msg, reply, nil, nil)
-		}
-		if err != nil || size > int64(req.MaxReply) && len(resp.Payloads) == 0 || size%4 != 0 {
-			t.Errorf("a reply of %d bytes, with room for %d: %v\n%x", size, req.MaxReply, err, reply)
+		try(args)
+		// A server costs as much as a hundred calls, so it also gets the input's neighbours.
+		for at := 0; at+4 <= min(len(args), 400); at += 4 {
+			try(args[:at])
+			try(slices.Concat(args[:at], xdr(-1), args[at+4:]))
 		}
 		entries, _ := os.ReadDir(top)
 		if secret, _ := os.ReadFile(top + "/secret"); string(secret) != "secret" || len(entries) != 2 {

@@ -218,7 +218,7 @@ func (f *file) finish(ctx context.Context) error {
 	}
 	if f.state != nil && (err == nil || ctx.Err() == nil) {
 		if err != nil && f.inode != nil {
-			f.inode.abandon(err) // It must not be written again once another may hold the lock.
+			f.inode.abandon(f, err) // It must not be written again once another may hold the lock.
 		}
 		err = cmp.Or(err, f.fsys.v4.unlockAll(ctx, f.state))
 	}
@@ -230,7 +230,7 @@ func (f *file) finish(ctx context.Context) error {
 
 	if f.inode != nil {
 		if err != nil {
-			f.inode.abandon(err)
+			f.inode.abandon(f, err)
 		}
 		f.fsys.inodes.release(f.inode)
 		f.fsys.mu.Lock()

@@ -548,8 +548,16 @@ func (n *inode) drop(count int, failure error) {
 	}
 }
 
-// abandon gives up on what is kept, for a file that closes after a failed commit.
-func (n *inode) abandon(failure error) {
+// abandon gives up on what is kept, if some is from a file that closes after a failed
+// commit. The other files' extents go too, since those may lie under the file's own.
+func (n *inode) abandon(f *file, failure error) {
+	n.mu.Lock()
+	owed := slices.ContainsFunc(n.pending, func(e *extent) bool { return e.via == f }) ||
+		slices.ContainsFunc(n.kept, func(e extent) bool { return e.via == f })
+	n.mu.Unlock()
+	if !owed {
+		return
+	}
 	// These waits end, since each call has its Timeout or ends with the mount.
 	_ = n.flush(context.Background(), false)
 	_ = n.committing.Acquire(context.Background(), 1)

@@ -240,9 +240,9 @@ func (c *v4) sendLock(ctx context.Context, s *session, st *openState, lock locke
 // sendUnlock sends a LOCKU in the given session (RFC 8881, section 18.12).
 func (c *v4) sendUnlock(ctx context.Context, s *session, st *openState, lock lockedRange) error {
 	st.mu.Lock()
-	id := st.lockID
+	id, held := st.lockID, slices.ContainsFunc(st.locks, lock.overlaps)
 	st.mu.Unlock()
-	if id == (nfsproto.StateID{}) {
+	if !held {
 		return nil
 	}
 	r := c.begin(st.handle, nfsproto.OpLockU)

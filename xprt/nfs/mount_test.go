@@ -9,12 +9,14 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
+	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
@@ -252,4 +254,38 @@ func TestEveryStatusHasItsName(t *testing.T) {
 			t.Errorf("%s is called %q", name, status)
 		}
 	}
+}
+
+func TestMountedPathDoesNotLeaveItsExportInVersion3(t *testing.T) {
+	r := start(t, "3", faults{})
+	r.SetFile("other/f", nil)
+	r.SetLink("link", "../other")
+	wantError(t, errOf(r.tryMount(t, "/export/link", nfs.Config{})), fs.ErrPermission)
+}
+
+// A watchingConn shows each call to a function.
+type watchingConn struct {
+	nfs.Conn
+	see func(*xprt.Call)
+}
+
+func (c watchingConn) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
+	c.see(call)
+	return c.Conn.RoundTrip(ctx, call)
+}
+
+func TestDroppedCallIsToBeSentAgain(t *testing.T) {
+	eachVersionAndTransport(t, func(t *testing.T, version string) {
+		var seen atomic.Int32
+		start(t, version, faults{}).mount(t, nfs.Config{Wrap: func(client *xprt.Client) nfs.Conn {
+			return watchingConn{client, func(call *xprt.Call) {
+				if seen.Add(1); call.ResendAfter != time.Minute {
+					t.Errorf("ResendAfter is %v", call.ResendAfter)
+				}
+			}}
+		}})
+		if seen.Load() == 0 {
+			t.Error("no call went through the wrapper")
+		}
+	})
 }

@@ -182,3 +182,20 @@ func TestServersThatShareNoSession(t *testing.T) {
 	must(t, errors.Join(errOf(f.WriteAt([]byte("two"), 3)), f.Close()))
 	nodes[1].wantStable(t, "f", []byte("onetwo"))
 }
+
+func TestUnmountOfAServerThatIsGone(t *testing.T) {
+	t.Parallel()
+	eachVersion(t, func(t *testing.T, version string) {
+		ctx, cancel := context.WithCancel(t.Context())
+		release := make(chan struct{})
+		r := start(t, version, faults{Before: at("RENAME", 1, func() nfstest.Status { cancel(); <-release; return 0 })})
+		r.SetFile("f", nil)
+		s := newServed(t)
+		stop := s.listen(t, "127.0.0.1", r.Server)
+		fsys := s.mount(t, "export", version, nfs.Config{Timeout: time.Minute})
+		wantError(t, fsys.Rename(ctx, "f", "g"), xprt.ErrMayHaveRun)
+		go stop()
+		must(t, fsys.Close())
+		close(release)
+	})
+}

@@ -39,6 +39,10 @@ func (s scope) meets(other scope) bool {
 type doubt struct {
 	touches [2]scope
 	ended   chan struct{}
+
+	// unreachable says that the server has been out of reach for Config.DoubtTime. Later
+	// changes wait for its word all the same, as they need it anyway, but Unmount does not.
+	unreachable bool
 }
 
 // doubts keeps changes in doubt from overtaking later ones. Servers run calls side
@@ -52,8 +56,10 @@ type doubts struct {
 }
 
 // add notes a change as in doubt until end is called, which must be once.
-func (ds *doubts) add(touches [2]scope) (end func()) {
-	d := &doubt{touches, make(chan struct{})}
+func (ds *doubts) add(touches [2]scope) (end func()) { return ds.put(&doubt{touches: touches}) }
+
+func (ds *doubts) put(d *doubt) (end func()) {
+	d.ended = make(chan struct{})
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
 	if ds.open == nil {
@@ -72,12 +78,14 @@ func (ds *doubts) add(touches [2]scope) (end func()) {
 
 func (ds *doubts) any() bool { return ds.count.Load() > 0 }
 
-// find returns a doubt that meets the scope, or any doubt if that is nil.
+// find returns a doubt that meets the scope, or if that is nil, one that Unmount waits for.
 func (ds *doubts) find(s *scope) *doubt {
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
 	for d := range ds.open {
-		if s == nil || s.meets(d.touches[0]) || s.meets(d.touches[1]) {
+		switch {
+		case s == nil && d.unreachable:
+		case s == nil, s.meets(d.touches[0]), s.meets(d.touches[1]):
 			return d
 		}
 	}

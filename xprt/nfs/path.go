@@ -44,8 +44,8 @@ const (
 	// decides what a change is made to.
 	forChange
 
-	// mounting starts at the server's root, to which an absolute link and ".." lead back.
-	// It asks for one part at a time, so that a failure has its place.
+	// mounting asks for one part at a time, so that a failure has its place. In version 4
+	// it starts at the server's root, to which an absolute link and ".." lead back.
 	mounting
 )
 
@@ -130,6 +130,7 @@ func (root *Root) vacancy(ctx context.Context, name string, forDir bool) (place,
 // up afresh.
 func (fsys *FS) walk(ctx context.Context, top handle, name string, mode walkMode) (place, error) {
 	names, slash, dot := split(name)
+	atServerRoot := mode&mounting != 0 && fsys.v4 != nil
 	for links := 0; ; {
 		plain := len(names)
 		if up := slices.Index(names, ".."); up >= 0 {
@@ -147,7 +148,7 @@ func (fsys *FS) walk(ctx context.Context, top handle, name string, mode walkMode
 		last := s.found == len(names) && !dot
 		switch {
 		case s.info.mode&fs.ModeSymlink != 0 && s.found > 0 && (mode&follow != 0 || !last):
-			target, err := fsys.target(ctx, s.handle, mode)
+			target, err := fsys.target(ctx, s.handle, atServerRoot)
 			if links++; err == nil && links > maxLinks {
 				err = syscall.ELOOP
 			}
@@ -175,7 +176,7 @@ func (fsys *FS) walk(ctx context.Context, top handle, name string, mode walkMode
 			return place{}, statusNotDir
 		case plain == len(names):
 			return place{handle: s.handle, info: s.info}, nil
-		case plain == 0 && mode&mounting == 0:
+		case plain == 0 && !atServerRoot:
 			return place{}, errEscapes
 		default:
 			names = slices.Delete(names, max(plain-1, 0), plain+1)
@@ -209,12 +210,12 @@ func (fsys *FS) lookUp(ctx context.Context, top handle, names []string, mode wal
 }
 
 // target returns the path in a symbolic link, if it can be followed.
-func (fsys *FS) target(ctx context.Context, link handle, mode walkMode) (string, error) {
+func (fsys *FS) target(ctx context.Context, link handle, mayBeAbsolute bool) (string, error) {
 	target, err := fsys.proto.readlink(ctx, link)
 	switch {
 	case err != nil:
 		return "", err
-	case path.IsAbs(target) && (mode&mounting == 0 || fsys.v4 == nil):
+	case path.IsAbs(target) && !mayBeAbsolute:
 		return "", errEscapes
 	}
 	return target, checkPath(target)

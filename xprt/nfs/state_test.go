@@ -126,3 +126,11 @@ func TestFilesThatNobodyCloses(t *testing.T) {
 		t.Errorf("the server still has %d opens, and %d clients and sessions", r.Opens(), r.Mounts())
 	}
 }
+
+func TestUnlockOfNothingAfterTheStateIsLost(t *testing.T) {
+	r := start(t, "4.1", faults{})
+	f := create(t, r.mount(t, nfs.Config{}))
+	must(t, errors.Join(f.Lock(nfs.Lock{}), f.Unlock(nfs.Lock{})))
+	r.Revoke()
+	must(t, errors.Join(f.Unlock(nfs.Lock{}), f.Lock(nfs.Lock{}), f.Close()))
+}

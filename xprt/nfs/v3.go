@@ -321,7 +321,16 @@ func (c *v3) make(ctx context.Context, dir handle, name string, n node) (handle,
 	case n.mode&fs.ModeDevice != 0:
 		r.args.Words(n.major, n.minor)
 	}
-	return c.doMake(ctx, r, dir, name)
+	h, err := c.doMake(ctx, r, dir, name)
+	if procedure == nfsproto.ProcSymlink && statusOf(err) == nfsproto.ErrIO {
+		// rclone makes the link, and then fails if it cannot follow that to set the mode.
+		if h, _, lookupErr := c.lookup(ctx, dir, name); lookupErr == nil {
+			if target, _ := c.readlink(ctx, h); target == n.target {
+				return h, nil
+			}
+		}
+	}
+	return h, err
 }
 
 // doMake sends a call that makes a file, and returns the file's handle.

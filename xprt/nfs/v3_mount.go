@@ -14,6 +14,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	xdr "github.com/rasky/go-xdr/xdr2"
+	// A message is an argument or a result that rasky/go-xdr encodes. The decoder's
+
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
@@ -205,22 +208,13 @@ func (c *mountConn) heeds(ctx context.Context, point mountPoint) (bool, error) {
 }
 
 func (c *mountConn) mnt(ctx context.Context, dir string) (mountPoint, error) {
-	var result struct {
-		Status uint32 `xdr:"union"`
-		OK     struct {
-			Root    []byte
-			Flavors []uint32
-		} `xdr:"unioncase=0"`
-	}
+	var result mountResult
 	if err := c.rpc.Call(ctx, nfsproto.MountMnt, cmp.Or(c.spellings[dir], dir), &result); err != nil {
 		return mountPoint{}, fmt.Errorf("MOUNT: %w", err)
 	}
 	point := mountPoint{path: dir, root: handle(result.OK.Root), flavors: result.OK.Flavors}
-	switch {
-	case result.Status != 0:
+	if result.Status != nfsproto.OK {
 		return point, fmt.Errorf("cannot mount %s: %w", quote(dir), refusal{Status(result.Status), nfsproto.Mount3})
-	case len(point.root) > nfsproto.MaxHandle4:
-		return point, badReply("MOUNT's handle has %d bytes", len(point.root))
 	}
 	return point, nil
 }
@@ -230,28 +224,54 @@ func (c *mountConn) umnt(ctx context.Context, dir string) {
 	_ = c.rpc.Call(ctx, nfsproto.MountUmnt, dir, nil)
 }
 
-type (
-	exportNode struct {
-		Dir    string
-		Groups *groupNode  `xdr:"optional"`
-		Next   *exportNode `xdr:"optional"`
-	}
-	groupNode struct {
-		Name string
-		Next *groupNode `xdr:"optional"`
-	}
-)
-
 func (c *mountConn) exports(ctx context.Context) (dirs []string, err error) {
-	var list struct {
-		First *exportNode `xdr:"optional"`
-	}
+	var list exportList
 	err = c.rpc.Call(ctx, nfsproto.MountExport, nil, &list)
-	for e := list.First; e != nil; e = e.Next {
-		dir := path.Clean(e.Dir)
-		dirs, c.spellings[dir] = append(dirs, dir), e.Dir
+	for _, spelling := range list {
+		dir := path.Clean(spelling)
+		dirs, c.spellings[dir] = append(dirs, dir), spelling
 	}
 	return dirs, err
+}
+
+// mountResult is a mountres3.
+type mountResult struct {
+	Status uint32 `xdr:"union"`
+	OK     struct {
+		Root    []byte
+		Flavors []uint32
+	} `xdr:"unioncase=0"`
+}
+
+func (r *mountResult) UnmarshalXDR(d *oncrpc.Decoder) error {
+	_, err := xdr.UnmarshalLimited(d, r, nfsproto.MaxHandle4)
+	return err
+}
+
+// exportList has the directories of EXPORT's result. That is a chain with a chain of
+// groups in each link, which is read in loops, since the decoder's limit does not
+// bound its recursion.
+type exportList []string
+
+func (l *exportList) UnmarshalXDR(d *oncrpc.Decoder) error {
+	limited := xdr.NewDecoderLimited(d, nfsproto.MaxPath)
+	next := func() (name string, more bool, err error) {
+		if more, _, err = limited.DecodeBool(); more {
+			name, _, err = limited.DecodeString()
+		}
+		return name, more && err == nil, err
+	}
+	for {
+		dir, more, err := next()
+		if !more {
+			return err
+		}
+		for *l = append(*l, dir); more; {
+			if _, more, err = next(); err != nil {
+				return err
+			}
+		}
+	}
 }
 
 // listSome lists the first few items, and counts the rest.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -267,14 +268,19 @@ func endsSession(status Status) bool {
 // abandon gives up on a failed call, and settles its slot in the background. Until
 // then a change is in doubt.
 func (c *v4) abandon(r *request, slot slot) {
-	s, settled, end := r.session, make(chan struct{}), func() {}
-	if r.touches[0] != (scope{}) {
-		end = c.doubts.add(r.touches)
+	s, touches, settled := r.session, r.touches, make(chan struct{})
+	end, unreachable := func() {}, func() {}
+	if touches[0] != (scope{}) {
+		end = c.doubts.add(touches)
+		unreachable = func() {
+			defer end()
+			end = c.doubts.put(&doubt{touches: touches, unreachable: true})
+		}
 	}
 	r.settled = settled
 	c.chores.spawn(func() {
 		defer close(settled)
-		if c.settle(s, slot) {
+		if c.settle(s, slot, unreachable) {
 			end()
 		} else {
 			time.AfterFunc(c.DoubtTime, end)
@@ -287,19 +293,25 @@ func (c *v4) abandon(r *request, slot slot) {
 // number. The server either runs it, and will then refuse the abandoned call if
 // that still arrives, or answers it as a repeat once that call has ended.
 // Either way the number is used up. settle reports whether the server has shown
-// that the call is over.
-func (c *v4) settle(s *session, slot slot) bool {
+// that the call is over. It calls unreachable each time that there has been no
+// connection for Config.DoubtTime.
+func (c *v4) settle(s *session, slot slot, unreachable func()) bool {
 	r := c.newSequence()
 	defer r.free()
-	r.deadline = time.Time{}
 	r.call.MaxReply += cachedReply // The answer may be the other call's reply.
 	for {
+		r.deadline = time.Now().Add(max(c.DoubtTime, longestPause))
 		err := c.sequence(c.active, r, s, slot)
+		r.deadline = time.Time{}
 		switch status := statusOf(err); {
 		case err == nil, status == nfsproto.ErrRetryUncachedRep, status == nfsproto.ErrSeqFalseRetry:
 			s.slots.release(slot, true)
 			return true
 		case status == nfsproto.ErrDelay && c.backOff(c.active, &r.pacer, errAbandoned) == nil:
+		case errors.Is(err, context.DeadlineExceeded):
+			if !errors.Is(err, xprt.ErrMayHaveRun) {
+				unreachable()
+			}
 		default:
 			s.lose(status)
 			return endsSession(status) && !errors.Is(err, errNoRoute)

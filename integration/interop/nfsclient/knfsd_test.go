@@ -41,14 +41,14 @@ func exported(t *testing.T, g *lab.Guest, version string) (dir, url string) {
 
 func TestKnfsd(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
-		// The large directory takes long to make, so it is moved from test to test.
-		g.Run(t, "test -d /export/many || { mkdir /export/many; cd /export/many; seq 0 %d | xargs touch; }", entries-1)
 		for _, version := range versions {
 			t.Run(version, func(t *testing.T) {
 				dir, url := exported(t, g, version)
 				nfstest.Run(t, nfstest.Target{
 					Mount: mounter(url, nfs.Config{Version: version, Provider: guestProvider(t, g)}), Large: large, Entries: entries,
 					Fill: func(t *testing.T, name string, _ int) {
+						// The large directory takes long to make, so it is moved from test to test.
+						g.Run(t, "test -d /export/many || { mkdir /export/many; cd /export/many; seq 0 %d | xargs touch; }", entries-1)
 						g.Run(t, "mv /export/many %s/%s", dir, name)
 						t.Cleanup(func() { g.Run(t, "mv %s/%s /export/many", dir, name) })
 					},

@@ -6,6 +6,8 @@ package nfsclient_test
 
 import (
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"path"
 	"path/filepath"
@@ -16,7 +18,9 @@ import (
 	"github.com/xprtrdma/xprtrdma/integration/lab"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
+	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
+	"github.com/xprtrdma/xprtrdma/xprt/rpcbind"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -117,5 +121,20 @@ func TestGanesha(t *testing.T) {
 				nfstest.Model{Seed: 2, Steps: 2000, MaxIO: 100_000, Cut: p.cut, CutOneIn: 20}.Run(t, fsys)
 			})
 		})
+	}
+}
+
+// It needs port 111, and so the lab's namespace.
+func TestPortThatOnlyRpcbindKnows(t *testing.T) {
+	host := netip.MustParseAddr("127.0.0.5")
+	addr := netip.AddrPortFrom(host, nfstest.Start(t, memlink.New(), host, nfstest.Faults{}).MountPort)
+	var responder rpcbind.Responder
+	must(t, responder.Set(append(rpcbind.Mappings("tcp", addr, 100003, 3, 4), rpcbind.Mappings("tcp", addr, 100005, 3)...)))
+	l, err := net.Listen("tcp", netip.AddrPortFrom(host, 111).String())
+	must(t, err)
+	go func() { _ = responder.Serve(t.Context(), l) }() // until the test ends
+	for _, version := range versions {
+		fsys := mounter("nfs://"+host.String()+nfstest.Export, nfs.Config{TCP: true, Version: version})(t, "")
+		must(t, fsys.WriteFile(t.Context(), version, nil, 0o644))
 	}
 }

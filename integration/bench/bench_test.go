@@ -49,7 +49,7 @@ func TestMultiplesCompareLikeWithLike(t *testing.T) {
 }
 
 func TestTables(t *testing.T) {
-	g := client().narrow(regexp.MustCompile("walk"), regexp.MustCompile("xprt"))
+	g := client().narrow(regexp.MustCompile("walk"), regexp.MustCompile("xprt/nfs$"))
 	g.columns = append(g.columns, tcp)
 	result := rowResult{
 		"libnfs":           {{Rate: 3000, RPCs: 87, apart: 60}, {Rate: 1000, RPCs: 87, apart: 70}},

@@ -188,7 +188,11 @@ func client() group {
 		fileRow("`Write` of 4 KiB", "write", 4*kib, 1),
 		fileRow("`ReadAt` of 1 MiB, 4 at once", "readat", mib, 4),
 		fileRow("A walk of 512 files", "walk", smallSize, 1),
-	}, columns: []contender{theirs, onFiles("xprt/nfs", ganesha, nfsClient("tcp")).over(theirs)}}
+	}, columns: []contender{
+		theirs,
+		onFiles("xprt/nfs", ganesha, nfsClient("tcp")).over(theirs),
+		onFiles("xprt/nfs, version 3", ganesha, nfsClient("tcp").with([]string{"-version", "3"})).over(theirs),
+	}}
 }
 
 func server() group {

@@ -16,9 +16,12 @@ import (
 )
 
 // The operations here are those of yardsticks/libnfs.c, on the tree that the
-// benchmark's files.go makes.
+// benchmark's tree.go makes.
 
-var files = flag.Int("files", 0, "how many small files the tree has")
+var (
+	files   = flag.Int("files", 0, "how many small files the tree has")
+	version = flag.String("version", "", "NFS's version, if not the default")
+)
 
 const (
 	filesPerDir = 32
@@ -39,7 +42,7 @@ func rpcsPerOperation() float64 {
 }
 
 func prepareFiles(ctx context.Context, addr string, cfg *load.Config) (_ load.Client, err error) {
-	mount := nfs.Config{TCP: *transport == "tcp"}
+	mount := nfs.Config{Version: *version, TCP: *transport == "tcp"}
 	if !mount.TCP {
 		if mount.Provider, err = newProvider(); err != nil {
 			return nil, err

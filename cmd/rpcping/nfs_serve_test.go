@@ -73,7 +73,7 @@ func TestNFSServeSecurely(t *testing.T) {
 	writeCertificate(t, "server")
 	realm := krb5test.New(t, "nfs/localhost", 18)
 	t.Setenv("KRB5CCNAME", realm.Login(t, "alice", time.Hour))
-	shell(t, "mkdir -m 755 export; echo text >export/f; chmod 644 export/f")
+	shell(t, "mkdir -m 755 export export/d; echo text >export/f; chmod 644 export/f")
 	for name, tc := range map[string]struct {
 		server        []string
 		flags, option string
@@ -90,7 +90,15 @@ func TestNFSServeSecurely(t *testing.T) {
 					return rpcping(t, append([]string{"nfs", "get", url, "-", "--provider", "iwarp"}, strings.Fields(flags)...)...)
 				}
 				get(url, tc.flags).want(t, cli.ExitOK, "text")
-				get(url, "").want(t, cli.ExitFailed)
+				if name == "TLS" {
+					get(url, "").want(t, cli.ExitFailed)
+				} else {
+					get(url, "").want(t, cli.ExitOK, "text") // It finds the flavor by itself.
+					get(url+"&sec=sys", "").want(t, cli.ExitFailed)
+				}
+				// The second directory is mounted on the first one's connection.
+				df := []string{"nfs", "df", strings.Replace(url, "/f?", "/?", 1), strings.Replace(url, "/f?", "/d?", 1)}
+				rpcping(t, append(df, strings.Fields(tc.flags+" --provider iwarp")...)...).want(t, cli.ExitOK, "/d\n")
 				if res := get(url+"&"+tc.option, ""); res.stdout != "text\n" && !strings.Contains(res.stderr, "(--tls-ca)") {
 					t.Errorf("%s by the URL: %+v", name, res)
 				}

@@ -23,6 +23,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 )
 
@@ -161,22 +162,33 @@ func (s *session) parse(args ...string) (files []remote, err error) {
 // configure completes the settings, now that the URL's options are known.
 func (s *session) configure() (err error) {
 	c, r := &s.config, &s.server
-	if s.kerberos.Asked() || strings.HasPrefix(r.Sec, "krb5") {
-		c.Kerberos = s.kerberos.Initiator()
+	c.Kerberos = namedInitiator{s.kerberos.Initiator(), "nfs@" + r.Host}
+	switch {
+	case r.XprtSec == "none" && s.ClientTLS != nil:
+		return cli.Usagef("the flags ask for TLS, and xprtsec=none for none")
+	case r.XprtSec == "tls" || r.XprtSec == "mtls":
+		s.ClientTLS = cmp.Or(s.ClientTLS, new(tls.Config))
 	}
-	if r.XprtSec == "tls" || r.XprtSec == "mtls" {
-		s.ClientTLS, r.XprtSec = cmp.Or(s.ClientTLS, new(tls.Config)), ""
+	c.TLS, c.Transport = s.ClientTLSFor(r.Addr()), *s.ClientConfig()
+	c.Transport.Reconnects = 0                                            // The default is for ever, unless there are other addresses to go to.
+	if r.Proto == "tcp" || r.Sources != nil && s.ProviderName == "auto" { // Each source gets a provider of its own.
+		return nil
 	}
-	c.Transport = *s.ClientConfig()
-	c.Transport.Reconnects = 0 // The default is for ever, unless there are other addresses to go to.
-	switch settings := s.ProviderConfig; {
-	case r.Proto == "tcp":
-		c.Transport.TLS = s.ClientTLSFor(r.Addr())
-	case r.Sources == nil || s.ProviderName != "auto" || s.ClientTLS != nil: // Otherwise each source needs a provider of its own.
-		settings.TLS = s.ClientTLSFor(r.Addr())
-		c.Provider, err = provider.New(s.ProviderName, &settings)
-	}
+	settings := s.ProviderConfig
+	settings.TLS = c.TLS
+	c.Provider, err = provider.New(s.ProviderName, &settings)
 	return err
+}
+
+// A namedInitiator asks for tickets to the server as the user has named it, although
+// later mounts are given its address.
+type namedInitiator struct {
+	gss.Initiator
+	target string
+}
+
+func (i namedInitiator) Initiate(ctx context.Context, _ string) ([]byte, func(gss.Answer) (gss.Context, error), error) {
+	return i.Initiator.Initiate(ctx, i.target)
 }
 
 // A meteredConn counts and times the calls that go through it, and gives each --timeout.
@@ -313,9 +325,8 @@ func (s *session) shareConnection() {
 	}
 	client := s.clients[len(s.clients)-1]
 	s.config.Conn = meteredConn{client, s}
-	if s.config.Kerberos == nil { // A ticket is for the name.
-		s.server.Host = client.RemoteAddr().Addr().Unmap().String()
-	}
+	s.server.Host = client.RemoteAddr().Addr().Unmap().String()
+	s.config.TLS, s.server.XprtSec = nil, "" // The connection has it already.
 }
 
 // exports returns what the server's MOUNT lists, if it has one.

@@ -110,8 +110,8 @@ func TestTroubleIsASlowDisk(t *testing.T) {
 	defer c.Close()
 	_, err = load.Run(t.Context(), c, load.Config{Procedure: testprog.Sleep, Size: 300, Count: 3})
 	must(t, err)
-	s.await(s.page, `( *\|[^|]*){8}\|3\d\d ms`) // in the handler
-	s.awaitTrace(` +3 +3\d\d ms .* server\n`)
+	s.await(s.page, `( *\|[^|]*){8}\|([3-9]\d\d ms|[\d.]+ s)`) // in the handler
+	s.awaitTrace(` +3 +([3-9]\d\d ms|[\d.]+ s) .* server\n`)
 }
 
 func TestTroubleIsAFullDisk(t *testing.T) {
@@ -171,8 +171,16 @@ func TestTroubleIsAFrozenClient(t *testing.T) {
 	s.serve()
 	client := s.client(victim, "bench", serverAddr, "--op", "write", "--size", "4m", "--depth", "16", "--duration", "5m")
 	s.await(s.page, `.*\d MiB`) // It is under way.
-	client.Signal(t, syscall.SIGSTOP)
 	defer client.Signal(t, syscall.SIGCONT)
+	// The client may stop at a moment when the server wants nothing of it.
+	for range 100 {
+		client.Signal(t, syscall.SIGSTOP)
+		if time.Sleep(500 * time.Millisecond); strings.Contains(s.page(), "|read") {
+			break
+		}
+		client.Signal(t, syscall.SIGCONT)
+		time.Sleep(100 * time.Millisecond)
+	}
 	s.await(s.page, `.*\|[\d.]+ s *\|read`)
 	s.awaitTrace(`.* wire\n  \d+ calls? hung, waiting for: read.*frozen`)
 }

@@ -357,7 +357,7 @@ func TestServerRefusesAnEndedContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSite(t, 18)
 		w, calls := sendings(t, s, gss.None, 1)
-		time.Sleep(time.Hour)
+		time.Sleep(time.Hour + 5*time.Minute) // with the allowance for clock skew
 		if h := headerOf(w.deliver(calls[0])); h.AuthStat != 14 || s.server.Load().Contexts() > 0 {
 			t.Errorf("got %+v, want RPCSEC_GSS_CTXPROBLEM", h)
 		}
@@ -602,8 +602,11 @@ func TestAllocations(t *testing.T) {
 	eachService(t, func(t *testing.T, service gss.Service) {
 		s := newSite(t, 18)
 		c, call := s.client(t, dialRDMA(t, memlink.New(), s, xprt.Telemetry{}), "alice", service), testprog.NewCall(testprog.Null, 0)
-		got := testing.AllocsPerRun(200, func() { must(c.RoundTrip(context.Background(), call.Prepare(c.NextXID()))).Release() })
-		if got > 1 {
+		ping := func() { must(c.RoundTrip(context.Background(), call.Prepare(c.NextXID()))).Release() }
+		for range 500 { // The transport's queues grow at first.
+			ping()
+		}
+		if got := testing.AllocsPerRun(500, ping); got > 1 {
 			t.Errorf("a call allocates %v times, want only the handler's context", got)
 		}
 	})

@@ -67,7 +67,7 @@ func (a *Acceptor) Accept(token []byte) (gss.Answer, gss.Context, gss.Caller, er
 	if code, err := a.check(&request, client); err != nil {
 		return refuse(code, fmt.Errorf("%v: %w", client, err))
 	}
-	reply, c, err := answer(&request)
+	reply, c, err := answer(&request, a.end(part))
 	if err != nil {
 		return refuse(errorcode.KDC_ERR_ETYPE_NOSUPP, fmt.Errorf("%v: %w", client, err))
 	}
@@ -78,6 +78,11 @@ func (a *Acceptor) Accept(token []byte) (gss.Answer, gss.Context, gss.Caller, er
 	}
 	return gss.Answer{Token: reply}, c, caller, nil
 }
+
+// end returns when a ticket, and a context made with it, are no longer honoured. That allows
+// for clock skew: a client whose clock is behind presents its ticket until it ends by that
+// clock, and Linux's fails the application's I/O if it is refused meanwhile.
+func (a *Acceptor) end(t *messages.EncTicketPart) time.Time { return t.EndTime.Add(a.skew) }
 
 // decrypt opens a request's ticket. With an error it returns the code for the client.
 func (a *Acceptor) decrypt(request *messages.APReq) (code int32, err error) {
@@ -127,7 +132,7 @@ func (a *Acceptor) check(request *messages.APReq, client principal) (code int32,
 		return errorcode.KRB_AP_ERR_SKEW, fmt.Errorf("clock skew: its clock is %v from this one; set both by NTP", apart.Round(time.Second))
 	case part.StartTime.Sub(now) > a.skew, part.Flags.At(flags.Invalid) == 1:
 		return errorcode.KRB_AP_ERR_TKT_NYV, errors.New("the ticket is not yet valid; check the clocks")
-	case !now.Before(part.EndTime):
+	case !now.Before(a.end(part)):
 		return errorcode.KRB_AP_ERR_TKT_EXPIRED, errors.New("the ticket has expired")
 	case len(part.Transited.Contents) > 0 && part.Flags.At(flags.TransitedPolicyChecked) == 0:
 		return errorcode.KDC_ERR_PATH_NOT_ACCEPTED, errors.New("the ticket came through realms that the KDC does not vouch for; see [capaths] in its krb5.conf")
@@ -137,7 +142,7 @@ func (a *Acceptor) check(request *messages.APReq, client principal) (code int32,
 
 // answer makes the context, and the token that proves the server and gives the client its
 // key.
-func answer(request *messages.APReq) (token []byte, c gss.Context, err error) {
+func answer(request *messages.APReq, end time.Time) (token []byte, c gss.Context, err error) {
 	part, authenticator := &request.Ticket.DecryptedEncPart, &request.Authenticator
 	offered := part.Key
 	if len(authenticator.SubKey.KeyValue) > 0 {
@@ -156,6 +161,6 @@ func answer(request *messages.APReq) (token []byte, c gss.Context, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	c, err = newContext(key, sentByAcceptor|acceptorSubkey, seq, part.EndTime)
+	c, err = newContext(key, sentByAcceptor|acceptorSubkey, seq, end)
 	return frame(tokenAPRep, encoded), c, err
 }

@@ -105,7 +105,6 @@ func TestErrorsNameCauseAndCure(t *testing.T) {
 			{initiator: &Initiator{Keytab: r.Keytab}, client: []string{"no KDC is known", "[realms]"}},
 			{initiator: &Initiator{ConfigFile: filepath.Join(dir, "absent.conf")}, client: []string{"absent.conf"}},
 			{life: time.Hour, pause: 6 * time.Minute, client: []string{"clock skew", "NTP"}, server: []string{"alice", "6m0s"}},
-			{life: time.Minute, pause: time.Minute, client: []string{"expired", "kinit"}, server: []string{"alice", "expired"}},
 			{life: time.Hour, keytab: rekeyed.Keytab, client: []string{"keytab is out of date"}, server: []string{"out of date", "version 1"}},
 			{life: time.Hour, keytab: elsewhere.Keytab, client: []string{"no key for that name"}, server: []string{"no key for " + server}},
 		} {
@@ -125,6 +124,24 @@ func TestErrorsNameCauseAndCure(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+func TestTicketIsHonouredThroughTheClockSkew(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := krb5test.New(t, server, 18)
+		held, a := must(loadCache(r.Login(t, "alice", time.Hour))).tickets[0], must(NewAcceptor(r.Keytab))
+		time.Sleep(time.Hour + 4*time.Minute)
+		token, _, _ := request(held)
+		if _, c, _, err := a.Accept(token); err != nil || time.Until(c.Expiry()) != time.Minute {
+			t.Errorf("within the skew the ticket gives %v, or a context that does not last a minute", err)
+		}
+		time.Sleep(time.Minute)
+		token, authenticator, _ := request(held)
+		answer, _, _, err := a.Accept(token)
+		wantError(t, err, "alice", "expired")
+		_, err = finish(held, authenticator, answer)
+		wantError(t, err, "expired", "kinit")
 	})
 }
 

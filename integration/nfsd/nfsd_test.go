@@ -12,6 +12,8 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/integration/internal/nfsmount"
 	"github.com/xprtrdma/xprtrdma/integration/lab"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -32,7 +34,7 @@ func serve(t *testing.T, g *lab.Guest, flags ...string) *server {
 }
 
 func (s *server) start(t *testing.T) {
-	args := []string{"nfs", "serve", s.dir, "--state", s.state, "--allow", s.guest.Addr,
+	args := []string{"nfs", "serve", s.dir, "--state", s.state, "--allow", s.guest.Addr + "," + s.guest.Host,
 		"--listen", "rdma://" + s.guest.Host + "?provider=" + s.guest.Provider, "--listen", "tcp://" + s.guest.Host}
 	s.Process = s.host.Start(t, lab.Build(t, "cmd/rpcping"), append(args, s.flags...)...)
 	s.WaitFor(t, "serving")
@@ -58,13 +60,13 @@ func TestRestart(t *testing.T) {
 			until [ -e %[2]s ]; do sleep 0.2; done
 			echo later >&3
 			echo later >&4
-			sync /dev/fd/3 /dev/fd/4
-			flock -n -E 77 moved/file true || echo "the lock is held: $?"`, old.Dir, flag))
+			dd conv=fsync status=none </dev/null >&3
+			dd conv=fsync status=none </dev/null >&4
+			echo written
+			while [ -e %[2]s ]; do sleep 0.2; done`, old.Dir, flag))
 		holder.WaitFor(t, "holding")
 
-		if err := os.Rename(filepath.Join(s.dir, "dir"), filepath.Join(s.dir, "moved")); err != nil {
-			t.Fatal(err)
-		}
+		nfstest.Must(t, os.Rename(filepath.Join(s.dir, "dir"), filepath.Join(s.dir, "moved")))
 		s.Signal(t, syscall.SIGKILL)
 		s.Wait(t)
 		backing := nfsmount.HostShell(s.dir)
@@ -73,12 +75,24 @@ func TestRestart(t *testing.T) {
 		}
 		s.start(t)
 		g.Run(t, "touch %s", flag)
-		if out := holder.Success(t); out != "holding\nthe lock is held: 77" {
-			t.Errorf("the holder printed %q", out)
-		}
+		holder.WaitFor(t, "written")
 		if got := backing(t, "cat moved/*"); got != "stable\nlater\nstable\nlater" {
 			t.Errorf("the files have %q", got)
 		}
+
+		// Only another client can tell whether the server still knows of the lock.
+		fsys, err := nfs.Mount(t.Context(), "nfs://"+g.Host+"/?vers=4.1&proto=tcp", nil)
+		nfstest.Must(t, err)
+		defer fsys.Close()
+		f, err := fsys.OpenFile(t.Context(), "moved/file", os.O_RDWR, 0)
+		nfstest.Must(t, err)
+		defer f.Close()
+		if locked, err := f.TryLock(nfs.Lock{}); locked || err != nil {
+			t.Errorf("another client's try for Linux's lock gives %v, %v", locked, err)
+		}
+		g.Run(t, "rm %s", flag)
+		holder.Success(t)
+		nfstest.Must(t, f.Lock(nfs.Lock{}))
 	})
 }
 

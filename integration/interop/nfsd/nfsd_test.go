@@ -31,6 +31,9 @@ func TestLinux(t *testing.T) {
 	t.Run("Boot", func(t *testing.T) { lab.Each(t, func(*testing.T, *lab.Guest) {}) })
 	flags := []string{"--no-root-squash"}
 	for _, g := range []*lab.Guest{lab.RXE(t), lab.SIW(t)} {
+		// To a server of version 4, two clients with one name are one that keeps restarting.
+		g.Run(t, "hostname guest-%s", g.Driver)
+		t.Cleanup(func() { g.Run(t, "hostname guest") })
 		flags = append(flags, "--allow", g.Addr, "--listen", "rdma://"+g.Host+"?provider="+g.Provider, "--listen", "tcp://"+g.Host)
 	}
 	dir := serve(t, flags...)

@@ -48,6 +48,9 @@ func TestRestart(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		s := serve(t, g)
 		m, old := nfsmount.New(t, g, "rdma", g.Host+":/"), nfsmount.New(t, g, v3, g.Host+":/")
+		// The second server is newer than the mounts, and so would be cleaned up before them.
+		defer m.Unmount(t)
+		defer old.Unmount(t)
 		flag := g.Run(t, "mktemp -u -p /run")
 		holder := m.Start(t, fmt.Sprintf(`
 			mkdir dir

@@ -104,6 +104,7 @@ func (c *Client) NextXID() uint32 { return c.source.Next() }
 
 // A sleeper is a caller that waits in RoundTrip.
 type sleeper struct {
+	xid   uint32 // of its call, whose Msg BeforeSend may be changing
 	wake  chan struct{}
 	done  func(*Reply, error)
 	reply *Reply
@@ -139,7 +140,7 @@ func (c *Client) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
 		select {
 		case <-s.wake:
 		case <-cancelled:
-			c.cancelSleeper(word(call.Msg), s, contextError(ctx))
+			c.cancelSleeper(s, contextError(ctx))
 			<-s.wake
 		}
 	}
@@ -151,9 +152,9 @@ func (c *Client) RoundTrip(ctx context.Context, call *Call) (*Reply, error) {
 
 // cancelSleeper cancels the call that s waits for, wherever it is. If it is
 // nowhere, it has ended, or is on its way to the queue, where mayWait ends it.
-func (c *Client) cancelSleeper(xid uint32, s *sleeper, cause error) {
+func (c *Client) cancelSleeper(s *sleeper, cause error) {
 	c.mu.Lock()
-	if r := c.queue.Get(xid); r != nil && r.sleeper == s {
+	if r := c.queue.Get(s.xid); r != nil && r.sleeper == s {
 		c.giveUpWaiting(r, cause)
 		c.unlockAndRun()
 		return
@@ -164,7 +165,7 @@ func (c *Client) cancelSleeper(xid uint32, s *sleeper, cause error) {
 	c.mu.UnlockWithNoWork()
 	for _, cc := range conns {
 		cc.Lock()
-		if r := cc.calls.Get(xid); r != nil && r.sleeper == s {
+		if r := cc.calls.Get(s.xid); r != nil && r.sleeper == s {
 			cc.abort(r, cause)
 			cc.UnlockAndRun()
 			return
@@ -204,6 +205,9 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 		return contextError(ctx)
 	}
 	xid := word(call.Msg)
+	if s != nil {
+		s.xid = xid
+	}
 	r := c.newRPC(xid)
 	if r == nil {
 		err = fmt.Errorf("%w: %#x", ErrXIDInUse, xid)

@@ -46,6 +46,9 @@ type wire interface {
 	// hasRoom reports whether the wire can take a call for which there is a credit.
 	hasRoom() bool
 
+	// backlogged reports whether calls are piling up because the server does not read.
+	backlogged() bool
+
 	// send sends a call in state marshalling, and tells the connection by noteSent. Or it
 	// ends the call with an error. It may drop the lock meanwhile, by way of prepare. If
 	// the connection fails first, the call stays unsent, for teardown to queue again.
@@ -197,10 +200,16 @@ func (cc *clientConn) prepared(r *rpc, err error) bool {
 		return false
 	}
 	// If it was cancelled meanwhile, the peer has heard nothing of this sending.
-	if err = cmp.Or(r.cause, err); err != nil {
+	switch err = cmp.Or(r.cause, err); {
+	case err == nil:
+		return true
+	case r.sentHere: // But it has the one that this was to repeat.
+		r.cause = err
+		cc.revoked(r)
+	default:
 		cc.end(r, nil, err)
 	}
-	return err == nil
+	return false
 }
 
 // relock notes that the wire no longer uses a call's buffers with the lock dropped.
@@ -213,7 +222,7 @@ func (cc *clientConn) relock() {
 
 // noteSent counts a sending, and starts the wait for its reply if that has a limit.
 func (cc *clientConn) noteSent(r *rpc) {
-	r.state = sent
+	r.state, r.sentHere = sent, true
 	r.resend.Sent()
 	cc.counters.N[observe.BytesSent] += uint64(r.size.Call)
 	if r.resend.Sends() > 1 {
@@ -408,8 +417,8 @@ func (cc *clientConn) repeat(r *rpc, now time.Time) {
 	case !cc.mayResend(r):
 		cc.abort(r, connLost(fmt.Errorf("the call was sent %d times, which is all that Reconnects allows, and got no reply within %v", r.resend.Sends(), wait)))
 		return
-	case r.lent:
-		cc.calls.setTimeout(r, wait) // The server has not even read it yet.
+	case r.lent, cc.wire.backlogged():
+		cc.calls.setTimeout(r, wait) // The server may not even have read it yet.
 		return
 	}
 	r.resend.Silent(wait)

@@ -183,6 +183,8 @@ func (w *rdmaWire) start() {
 // hasRoom keeps a slot of the send queue for the LOCAL_INV that every key may need.
 func (w *rdmaWire) hasRoom() bool { return w.sq.Room()-w.keys > w.sq.Depth()/2 }
 
+func (w *rdmaWire) backlogged() bool { return false }
+
 func (w *rdmaWire) unlockAndFlush(more bool) (work clientWork) {
 	flush := w.sq.TakeFlush()
 	w.cc.mu.UnlockTakingWork(&work)

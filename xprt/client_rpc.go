@@ -73,6 +73,7 @@ type attempt struct {
 	sentAt time.Time // set only if the call is timed
 	timed  bool      // its reply is a sample for Client.roundTrip
 
+	sentHere  bool // it has gone out on this connection, though it may be going again
 	answered  bool
 	delegated bool // it has left a placeholder, which now waits for its reply
 	blocking  bool // it is a placeholder, and may be holding up the calls behind it; see reviewPlaceholder

@@ -108,7 +108,8 @@ func (w *tcpWire) start() {
 	w.reader.Go(w.read)
 }
 
-func (w *tcpWire) hasRoom() bool { return true }
+func (w *tcpWire) hasRoom() bool    { return true }
+func (w *tcpWire) backlogged() bool { return w.out.Crowded() }
 
 func (w *tcpWire) unlockAndFlush(more bool) (work clientWork) {
 	flush := w.unflushed
@@ -120,16 +121,16 @@ func (w *tcpWire) unlockAndFlush(more bool) (work clientWork) {
 	return work
 }
 
-// send copies a short call to the outbox, and lends it a long one. A repeat is copied
+// send copies a short call to the outbox, and lends it a long one or one of a crowd. A repeat is copied
 // too, because a lent call that is cancelled unwritten is taken to be unknown to the server.
 func (w *tcpWire) send(r *rpc) {
 	cc, call := w.cc, r.call
 	if call.BeforeSend != nil && !cc.prepare(r, (*rpc).sign) {
 		return
 	}
-	if r.size.Call <= tcp.MaxCopy || r.resend.Sends() > 0 {
+	if r.resend.Sends() > 0 {
 		tcp.Copy(&w.out, call.Msg, call.Payloads, r.size.Call)
-	} else {
+	} else if !tcp.TryCopy(&w.out, call.Msg, call.Payloads, r.size.Call) {
 		m := &r.keep().outgoing
 		tcp.Set(m, call.Msg, call.Payloads)
 		r.lent = w.out.Lend(m)

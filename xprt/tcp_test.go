@@ -508,3 +508,57 @@ func TestTCPResendsFromTheSamePort(t *testing.T) {
 		server.Close()
 	}
 }
+
+// The server has the first sending, whatever becomes of the repeat.
+func TestTCPRepeatThatFailsLeavesItsCallInDoubt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := pipeServer{serve: func(conn *pipeConn, call []byte) {
+			time.Sleep(90 * time.Second)
+			conn.answer(call)
+		}}
+		c, began := s.client(t, nil), time.Now()
+		unsigned, settled := errors.New("the ticket has expired"), make(chan error, 1)
+		call := tcpCallOf(1, tcpSticks)
+		call.ResendAfter, call.Settled = time.Minute, func(err error) { settled <- err }
+		call.BeforeSend = func(*xprt.Call) error {
+			if time.Since(began) > 0 {
+				return unsigned
+			}
+			return nil
+		}
+		if _, err := c.RoundTrip(t.Context(), call); !errors.Is(err, unsigned) || !errors.Is(err, xprt.ErrMayHaveRun) {
+			t.Errorf("the call ended with %v", err)
+		}
+		if err := <-settled; err != nil || time.Since(began) != 90*time.Second {
+			t.Errorf("it was settled after %v, with %v", time.Since(began), err)
+		}
+	})
+}
+
+// A server that answers calls which it has not read must not make them pile up.
+func TestTCPUnreadCallsDoNotPileUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const calls, size = 200, 4000
+		near, far := net.Pipe()
+		c, err := xprt.DialTCP(t.Context(), func(context.Context, string) (net.Conn, error) { return near, nil }, "server:2049", nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer c.Close()
+		for xid := range uint32(calls) {
+			call, ended := tcpCallOf(xid, tcpQuick), make(chan error)
+			call.Msg = append(call.Msg, make([]byte, size)...)
+			if err := c.Start(t.Context(), call, func(_ *xprt.Reply, err error) { ended <- err }); err != nil {
+				t.Fatal(err)
+			}
+			go (&pipeConn{Conn: far}).answer(call.Msg[:rpcmsg.MinCallLen])
+			if err := <-ended; err != nil {
+				t.Fatal(err)
+			}
+		}
+		_ = far.SetReadDeadline(time.Now().Add(time.Second))
+		if n, _ := io.Copy(io.Discard, far); n > calls*size/3 {
+			t.Errorf("%d bytes were waiting to be written", n)
+		}
+	})
+}

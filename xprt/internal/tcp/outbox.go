@@ -16,11 +16,14 @@ import (
 )
 
 const (
-	// MaxCopy is the longest record that is cheaper to copy than to lend.
-	MaxCopy = 8 << 10
+	// maxCopy is the longest record that is cheaper to copy than to lend.
+	maxCopy = 8 << 10
 
 	// copyBuffer is the size of the buffers in which copied records lie end to end.
 	copyBuffer = 64 << 10
+
+	// maxCopied is the memory of such buffers past which an outbox is crowded.
+	maxCopied = 2 * copyBuffer
 
 	// stagingBuffer is the most bytes of a write that waits for the peer.
 	stagingBuffer = 64 << 10
@@ -143,13 +146,23 @@ func Copy[P rpcmsg.Payload](o *Outbox, msg []byte, payloads []P, size int) {
 // false if the record is better lent: it is long, or copies have piled up because the peer
 // is not reading.
 func TryCopy[P rpcmsg.Payload](o *Outbox, msg []byte, payloads []P, size int) bool {
+	if size > maxCopy {
+		return false
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if size > MaxCopy || o.copied > 2*copyBuffer || o.closed {
+	if o.copied > maxCopied || o.closed {
 		return false
 	}
 	appendCopy(o, msg, payloads, size)
 	return true
+}
+
+// Crowded reports whether copies have piled up.
+func (o *Outbox) Crowded() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.copied > maxCopied
 }
 
 func appendCopy[P rpcmsg.Payload](o *Outbox, msg []byte, payloads []P, size int) {

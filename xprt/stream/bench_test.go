@@ -47,8 +47,10 @@ func reader(t testing.TB, size int) func() {
 
 func TestLaneAllocatesNothing(t *testing.T) {
 	for _, size := range []int{100, 65536} {
+		call := reader(t, size)
+		testing.AllocsPerRun(100, call) // The send queues make their requests as they first need them.
 		// The race detector makes sync.Pool drop items.
-		if n := testing.AllocsPerRun(200, reader(t, size)); n != 0 && !race.Enabled {
+		if n := testing.AllocsPerRun(200, call); n != 0 && !race.Enabled {
 			t.Errorf("a READ of %d bytes takes %v allocations", size, n)
 		}
 	}

@@ -159,9 +159,9 @@ func TestAsyncUnmap(t *testing.T) {
 		for round := range byte(3) {
 			a, b := filled(0), filled(0)
 			regions = p.offer(&s, verbs.RemoteRead|verbs.RemoteWrite, a, b)
-			p.access(verbs.OpWrite, regions[0], filled(round+1))
-			p.access(verbs.OpWrite, regions[1], filled(round+2))
-			p.run(verbs.SendWR{Op: verbs.OpSend})
+			_ = p.access(verbs.OpWrite, regions[0], filled(round+1))
+			_ = p.access(verbs.OpWrite, regions[1], filled(round+2))
+			_ = p.run(verbs.SendWR{Op: verbs.OpSend})
 			await(p, p.toHost)
 			p.wantSize(2, 2)
 			p.must(p.unmapAsync(&s))
@@ -184,7 +184,7 @@ func TestRemoteInvalidation(t *testing.T) {
 		var s, other frwr.Set
 		regions := p.offer(&s, verbs.RemoteRead, filled(1), filled(2))
 		p.offer(&other, verbs.RemoteRead, filled(3))
-		p.run(verbs.SendWR{Op: verbs.OpSendWithInv, InvalidateKey: regions[0].Key})
+		_ = p.run(verbs.SendWR{Op: verbs.OpSendWithInv, InvalidateKey: regions[0].Key})
 		key := await(p, p.toHost).InvalidatedKey
 		if other.RemoteInvalidated(key) || !s.RemoteInvalidated(key) || !s.RemoteInvalidated(key) {
 			p.Fatal("the key was not told from another set's")
@@ -212,7 +212,7 @@ func TestSyncUnmap(t *testing.T) {
 		}
 		copy(buf, filled(2))
 
-		p.access(verbs.OpWrite, region, filled(3))
+		_ = p.access(verbs.OpWrite, region, filled(3))
 		late := filled(0)
 		switch status := p.access(verbs.OpRead, region, late); {
 		case caps.Detach && (status != verbs.StatusSuccess || !bytes.Equal(late, filled(1))):

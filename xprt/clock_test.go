@@ -281,7 +281,7 @@ func TestChainPostedInPart(t *testing.T) {
 		"sync unmap":   onClient(verbs.OpLocalInv, func(p *peer, cancel context.CancelFunc) { p.receive(); cancel() }, context.Canceled),
 		"async unmap": onClient(verbs.OpLocalInv, func(p *peer, _ context.CancelFunc) {
 			m := p.receive()
-			p.post(sendOf(append(m.Append(nil), replyMsg(m.XID, 8192)...)))
+			_ = p.post(sendOf(append(m.Append(nil), replyMsg(m.XID, 8192)...)))
 		}, nil),
 		"Reads":  onServer(verbs.OpRead),
 		"Writes": onServer(verbs.OpWrite),

@@ -81,7 +81,7 @@ func FuzzServer(f *testing.F) {
 			addr := wrapped.serve(server)
 			p := e.rawClient(addr, &rpcrdma.PrivateData{RemoteInvalidation: true, SendSize: 4096, RecvSize: 1024})
 			segments := []rpcrdma.Segment{p.expose(long, verbs.RemoteRead), p.expose(make([]byte, 8000), verbs.RemoteWrite)}
-			playMoves(input, segments, func(_, _ int, b []byte) { p.post(sendOf(b)) })
+			playMoves(input, segments, func(_, _ int, b []byte) { _ = p.post(sendOf(b)) })
 			synctest.Wait()
 			for len(p.inbox) > 0 {
 				if m := <-p.inbox; m.Credits != 4 || len(m.Reads) != 0 {
@@ -164,7 +164,7 @@ func FuzzClient(f *testing.F) {
 					cancels[operand%len(cancels)]()
 					return
 				}
-				p.post(wr)
+				_ = p.post(wr)
 			})
 			p.qp.Close()
 			synctest.Wait()

@@ -41,7 +41,7 @@ func testCancelThenWrite(e *env) {
 	m := p.cancelled(c, call)
 	sink := call.Sinks[0]
 	copy(sink, testprog.Pattern(len(sink)))
-	p.post(writeOf(m.Writes[0][0], bytes.Repeat([]byte{0xee}, len(sink))))
+	_ = p.post(writeOf(m.Writes[0][0], bytes.Repeat([]byte{0xee}, len(sink))))
 
 	// On a device too the late Write spares the connection, since so small a sink was copied.
 	late := sendOf(append(m.Append(nil), replyMsg(m.XID, 8192)...))

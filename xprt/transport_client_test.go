@@ -121,7 +121,7 @@ func testSmallServer(e *env) {
 func testOversizeReply(e *env) {
 	c, p, _ := e.rawServer(noReconnect)
 	ended := e.start(e.ctx, c, null(c))
-	p.post(sendOf(append(header(p.receive().XID).Append(nil), make([]byte, 9000)...)))
+	_ = p.post(sendOf(append(header(p.receive().XID).Append(nil), make([]byte, 9000)...)))
 	e.wantError(await(e, ended).err, xprt.ErrConnLost, xprt.ErrMayHaveRun)
 	if s := c.Stats(); s.Failed == 0 && !e.onDevice() { // rxe reports it as a flush
 		e.Errorf("no failed completion was counted: %+v", s)
@@ -240,7 +240,7 @@ func testForeignInvalidation(e *env) {
 	key, xid := p.receive().Writes[0][0].Handle, p.receive().XID
 	send := sendOf(append(header(xid).Append(nil), replyMsg(xid, 0)...))
 	send.Op, send.InvalidateKey = verbs.OpSendWithInv, key
-	p.post(send)
+	_ = p.post(send)
 	e.wantError(await(e, victim).err, xprt.ErrConnLost, xprt.ErrBadReply)
 	e.wantError(await(e, other).err, xprt.ErrConnLost)
 }

@@ -239,7 +239,7 @@ func TestFailedConnectionHasItsLastCompletions(t *testing.T) {
 	e := newEnv(t, networks()[0])
 	telemetry, spans := recorderOnly(time.Hour)
 	c, p, _ := e.rawServer(&xprt.Config{Telemetry: telemetry})
-	p.post(sendOf(make([]byte, 9000))) // which is too long for a Receive
+	_ = p.post(sendOf(make([]byte, 9000))) // which is too long for a Receive
 	e.eventually("the connection has ended", func() bool { return c.Stats().Connections == 0 })
 	c.Close()
 	ended := spans.Ended()

@@ -220,7 +220,7 @@ func testOversizeCall(e *env) {
 	p := e.rawClient(addr, usualPrivate)
 	p.null()
 	conn, other := server.Conns()[0], e.dial(addr, nil)
-	p.post(sendOf(append(header(1).Append(nil), make([]byte, 9000)...)))
+	_ = p.post(sendOf(append(header(1).Append(nil), make([]byte, 9000)...)))
 	await(e, conn.Context().Done())
 	if cause := context.Cause(conn.Context()); cause == context.Canceled {
 		e.Errorf("the connection ended with %v", cause)
@@ -300,7 +300,7 @@ func testCreditOverrun(e *env) {
 		if xid > 20 {
 			e.Fatal("the server runs any number of handlers")
 		}
-		p.post(sendOf(append(header(xid).Append(nil), callMsg(xid, testprog.Sleep, 0)...)))
+		_ = p.post(sendOf(append(header(xid).Append(nil), callMsg(xid, testprog.Sleep, 0)...)))
 		select {
 		case <-g.entered:
 		case <-p.qp.Done():
@@ -372,7 +372,7 @@ func testDoneOnFlush(e *env) {
 	})}
 	p, h := e.rawClient(e.serve(server), usualPrivate), header(1)
 	h.Writes = []rpcrdma.Chunk{{{Handle: 0xbad00, Length: 1 << 20}}}
-	p.post(sendOf(append(h.Append(nil), callMsg(1, testprog.Null)...)))
+	_ = p.post(sendOf(append(h.Append(nil), callMsg(1, testprog.Null)...)))
 	await(e, done)
 	await(e, p.qp.Done())
 	e.must(server.Shutdown(e.ctx))

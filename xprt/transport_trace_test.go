@@ -234,7 +234,7 @@ func testFailureIsLogged(e *env) {
 	var log bytes.Buffer
 	logger := slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	c, p, _ := e.rawServer(&xprt.Config{Telemetry: xprt.Telemetry{Logger: logger}})
-	p.post(sendOf(make([]byte, 9000)))
+	_ = p.post(sendOf(make([]byte, 9000)))
 	e.eventually("the connection has ended", func() bool { return c.Stats().Connections == 0 })
 	c.Close()
 	if text := log.String(); !strings.Contains(text, "rdma.completion.id=") || strings.Count(text, "\n") > 5 {

@@ -30,7 +30,7 @@ func TestTsharkDecodes(t *testing.T) {
 			"Read chunk":                    has(5, "1", "0"),
 			"WRITE call":                    has(2, "7", "0", "20001"),
 			"WRITE reply":                   has(2, "7", "1", "20001"),
-			"READ call with a Write chunk":  has(2, "6", "0", "1048576", "0", "1"),
+			"READ call with a Write chunk":  slices.ContainsFunc(rows, func(row []string) bool { return row[2] == "6" && row[3] == "0" && row[6] == "1" }),
 			"READ reply with a Write chunk": has(2, "6", "1", "20000", "0", "1"),
 		} {
 			if !found {

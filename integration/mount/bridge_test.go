@@ -14,7 +14,7 @@ import (
 
 func startBridge(t *testing.T, g *lab.Guest, listen, to string, flags ...string) *lab.Process {
 	t.Helper()
-	args := append([]string{"bridge", "--provider", g.Provider, "--listen", listen, "--to", to, "--allow", g.Addr}, flags...)
+	args := append([]string{"bridge", "--provider", g.Provider, "--listen", listen, "--to", to, "--allow", g.Addr + "," + g.Host}, flags...)
 	bridge := lab.Start(t, lab.Build(t, "cmd/rpcping"), args...)
 	bridge.WaitFor(t, "bridging")
 	return bridge

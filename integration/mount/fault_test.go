@@ -78,9 +78,9 @@ func knfsdRemoves(t *testing.T, g *lab.Guest) int {
 func TestLostReply(t *testing.T) {
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
 		for _, c := range []struct {
-			name string
-			wrap func(xprt.Handler) xprt.Handler
-			runs int
+			name     string
+			wrap     func(xprt.Handler) xprt.Handler
+			arrivals int // at knfsd
 		}{
 			{"Cache", func(h xprt.Handler) xprt.Handler { return drc.New(h, &drc.Config{Filter: nfsbind.NonIdempotent}) }, 1},
 			{"NoCache", func(h xprt.Handler) xprt.Handler { return h }, 2},
@@ -103,8 +103,14 @@ func TestLostReply(t *testing.T) {
 				m := mountBridge(t, g, "vers=3", nfsmount.ExportDir(t, g))
 				before := knfsdRemoves(t, g)
 				out, status := m.Start(t, "touch file; rm file").Wait(t)
-				if runs := knfsdRemoves(t, g) - before; sent.Load() != 2 || runs != c.runs || (status == 0) != (runs == 1) {
-					t.Errorf("REMOVE was sent %d times and ran %d, want 2 and %d; rm gave status %d: %s", sent.Load(), runs, c.runs, status, out)
+				arrivals := knfsdRemoves(t, g) - before
+				if sent.Load() != 2 || arrivals != c.arrivals {
+					t.Errorf("REMOVE was sent %d times and reached knfsd %d, want 2 and %d", sent.Load(), arrivals, c.arrivals)
+				}
+				// A repeat that reaches knfsd is left to its cache, which knows it only if
+				// the gateway has got its old port back.
+				if arrivals == 1 && status != 0 {
+					t.Errorf("rm gave status %d: %s", status, out)
 				}
 			})
 		}

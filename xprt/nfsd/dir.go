@@ -10,6 +10,7 @@ type DirConfig struct {
 	// StateDir is where the key of the handles and the list of clients are kept, in
 	// a directory for each exported path. If they are lost, clients have to mount
 	// again. The default is xprtrdma/nfsd in $XDG_STATE_HOME, or in ~/.local/state.
+	// It must lie outside the export, or on a file system that is mounted right below that.
 	StateDir string
 }
 
@@ -27,8 +28,8 @@ type DirConfig struct {
 // at most. The one exception is a file whose path the kernel cannot tell, as when it
 // has dropped that from its cache: those who had its handle can then still use it.
 //
-// File systems that are mounted below the directory are not exported, and nor is the
-// state directory. Their names are listed, but give EACCES.
+// File systems that are mounted below the directory are not exported. Their names are
+// listed, but give EACCES.
 type Dir struct {
 	Backend
 	closer io.Closer

@@ -204,8 +204,18 @@ func (f *finder) checkInside(ctx context.Context, h Handle, fd int, st *unix.Sta
 	}
 	root, rootErr := readlinkat(f.dir.proc, strconv.Itoa(f.dir.root))
 	path, err := readlinkat(f.dir.proc, strconv.Itoa(fd))
+	const removed = " (deleted)"
+	if strings.HasSuffix(path, removed) && f.byKernel {
+		// The kernel offers the file's newest name. That saves a search after a link and
+		// a remove, which is how many programs put a file in its place.
+		if other, openErr := unix.OpenByHandleAt(f.dir.root, kernelHandle(h), pathFlags); openErr == nil {
+			path, err = readlinkat(f.dir.proc, strconv.Itoa(other))
+			closeAll(other)
+		}
+	}
 	switch {
 	case rootErr != nil, err != nil: // The path is too long for the kernel to tell.
+	case strings.HasSuffix(path, removed): // That says nothing of where its other names are.
 	case path == "/" && f.byKernel && !isDir(st): // The kernel does not know the file's name.
 		return nil
 	case path != "/" && strings.HasPrefix(path, strings.TrimSuffix(root, "/")+"/"):

@@ -31,8 +31,7 @@ type localDir struct {
 	rootID   fileID
 	proc     int // a descriptor of /proc/self/fd
 	volatile bool
-	hidden   [2]fileID // the state directory, and the one that holds it
-	lock     *os.File  // of the state directory
+	lock     *os.File // of the state directory
 	losses   atomic.Uint64
 
 	self    identity
@@ -115,30 +114,36 @@ func (d *localDir) openState(top, export string) (key []byte, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if d.exposes(dir) {
+		return nil, fmt.Errorf("%s is inside the export, where clients could replace it; name one outside (DirConfig.StateDir, or --state)", top)
+	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
 	d.info.StateDir = dir
-	for i, name := range []string{dir, top} {
-		var st unix.Stat_t
-		if err := unix.Stat(name, &st); err != nil {
-			return nil, err
-		}
-		d.hidden[i] = idOf(&st)
-	}
-	if d.lock, err = os.Open(dir); err != nil {
+	if d.lock, err = os.OpenFile(dir, unix.O_DIRECTORY|unix.O_NOFOLLOW, 0); err != nil {
 		return nil, err
+	}
+	var st unix.Stat_t
+	if unix.Fstat(int(d.lock.Fd()), &st) != nil || st.Uid != d.self.uid || st.Mode&0o022 != 0 {
+		return nil, fmt.Errorf("%s must belong to user %d, and no other may write to it", dir, d.self.uid)
 	}
 	if unix.Flock(int(d.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == unix.EWOULDBLOCK {
 		return nil, fmt.Errorf("another server of this directory is using %s; stop it, or name another", top)
 	}
 
-	name, stored := filepath.Join(dir, "key.json"), keyFile{Version: 1, Key: make([]byte, sha256.Size)}
-	data, err := os.ReadFile(name)
+	root, err := os.OpenRoot("/proc/self/fd/" + strconv.Itoa(int(d.lock.Fd()))) // the one that was checked
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	const name = "key.json"
+	stored := keyFile{Version: 1, Key: make([]byte, sha256.Size)}
+	data, err := root.ReadFile(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		rand.Read(stored.Key)
 		if data, err = json.Marshal(stored); err == nil {
-			err = errors.Join(replaceFile(name, append(data, '\n')), syncDir(top))
+			err = errors.Join(replaceFile(root, name, append(data, '\n')), syncAndClose(os.Open(top)))
 		}
 	}
 	if err != nil {
@@ -146,9 +151,29 @@ func (d *localDir) openState(top, export string) (key []byte, err error) {
 	}
 	stored = keyFile{}
 	if json.Unmarshal(data, &stored) != nil || stored.Version != 1 || len(stored.Key) != sha256.Size {
-		return nil, fmt.Errorf("%s is damaged, or from a later release; remove it, and clients will have to mount again", name)
+		return nil, fmt.Errorf("%s is damaged, or from a later release; remove it, and clients will have to mount again", filepath.Join(dir, name))
 	}
 	return stored.Key, nil
+}
+
+// exposes reports whether a client could rename or replace a name on the way to an
+// absolute path, which need not exist yet. It cannot do that to a mount point.
+func (d *localDir) exposes(path string) bool {
+	for ; path != "/"; path = filepath.Dir(path) {
+		if target, err := filepath.EvalSymlinks(path); err == nil && target != path && d.exposes(target) {
+			return true
+		}
+		var stx unix.Statx_t
+		if unix.Statx(unix.AT_FDCWD, path, statFlags, 0, &stx) == nil && stx.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 {
+			continue
+		}
+		// The export is met by its number, since a bind mount can give it another path.
+		var st unix.Stat_t
+		if unix.Stat(filepath.Dir(path), &st) == nil && idOf(&st) == d.rootID {
+			return true
+		}
+	}
+	return false
 }
 
 func (d *localDir) Close() error {
@@ -348,7 +373,7 @@ func (d *localDir) identify(fd int, name string) (h Handle, st unix.Stat_t, err 
 	switch id := idOf(&st); {
 	case id == d.rootID && name == "":
 		return d.info.Root, st, nil
-	case id == d.hidden[0], id == d.hidden[1], isDir(&st) && id.dev != d.rootID.dev:
+	case isDir(&st) && id.dev != d.rootID.dev:
 		return "", st, unix.EACCES
 	}
 	h, err = d.handles.make(fd, name, &st)

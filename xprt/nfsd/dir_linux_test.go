@@ -207,12 +207,8 @@ func TestHandlesBelongToOneExport(t *testing.T) {
 }
 
 func TestWhatIsNotExported(t *testing.T) {
-	top := memoryDir(t)
-	d := openDir(t, top, top+"/state")
-	wantError(t, "the state directory", errorOf2(d.Lookup(t.Context(), root, d.Info().Root, "state")), syscall.EACCES)
-
 	// The tmpfs is mounted below this one.
-	d = openDir(t, "/dev", memoryDir(t))
+	d := openDir(t, "/dev", memoryDir(t))
 	wantError(t, "a mount point", errorOf2(d.Lookup(t.Context(), root, d.Info().Root, "shm")), syscall.EACCES)
 	must(t, d.ReadDir(t.Context(), root, d.Info().Root, 0, true, func(e nfsd.Entry) bool {
 		if e.Name == "shm" && e.Handle != "" {
@@ -401,6 +397,53 @@ func TestChurn(t *testing.T) {
 				})
 			}
 			all.Wait()
+		})
+	}
+}
+
+func TestStateIsOutOfClientsReach(t *testing.T) {
+	top := memoryDir(t)
+	tree(t, top, "export/sub/", "state/", "victim")
+	must(t, errors.Join(os.Symlink(top+"/export/sub", top+"/in"), os.Symlink(top+"/state", top+"/export/out")))
+	refused := func(state, want string) {
+		t.Helper()
+		if _, err := nfsd.OpenDir(top+"/export", &nfsd.DirConfig{StateDir: top + state}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("the state directory %s gives %v", state, err)
+		}
+	}
+	for _, state := range []string{"/export", "/export/.local/state", "/in/state", "/export/out"} {
+		refused(state, "inside the export")
+	}
+
+	d := openDir(t, top+"/export", top+"/state")
+	state := d.Info().StateDir
+	must(t, os.Symlink(top+"/victim", state+"/clients.json.new"))
+	must(t, errors.Join(newServer(t, d, nil).Close(), d.Close()))
+	if got, _ := os.ReadFile(top + "/victim"); string(got) != "victim" {
+		t.Errorf("the list of clients was written through a link: %s", got)
+	}
+	must(t, os.Chmod(state, 0o777))
+	refused("/state", "no other may write")
+	must(t, errors.Join(os.Chmod(state, 0o700), os.Rename(state, top+"/moved"), os.Symlink(top+"/moved", state)))
+	refused("/state", "not a directory")
+}
+
+func TestLastNameInsideIsRemoved(t *testing.T) {
+	for name, mode := range dirModes {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				top := memoryDir(t)
+				tree(t, top, "export/leaves", "export/stays", "export/odd (deleted)")
+				d := openDir(t, top+"/export", memoryDir(t))
+				mode(d)
+				leaves, stays, odd := lookup(t, d, "leaves"), lookup(t, d, "stays"), lookup(t, d, "odd (deleted)")
+				must(t, errors.Join(os.Link(top+"/export/leaves", top+"/outside"), os.Remove(top+"/export/leaves")))
+				must(t, errors.Join(os.Link(top+"/export/stays", top+"/export/new"), os.Remove(top+"/export/stays")))
+				time.Sleep(time.Second)
+				for h, want := range map[nfsd.Handle]error{leaves: syscall.ESTALE, stays: nil, odd: nil} {
+					wantError(t, "Getattr", errorOf(d.Getattr(t.Context(), root, h)), want)
+				}
+			})
 		})
 	}
 }

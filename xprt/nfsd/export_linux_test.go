@@ -17,3 +17,13 @@ func SignHandle(key, rootBody, body []byte) Handle {
 	m.root = rootBody
 	return m.sign(body)
 }
+
+// LockRoom returns how many locks the server has memory for.
+func (s *Server) LockRoom() (n int) {
+	s.state.mu.Lock()
+	defer s.state.mu.Unlock()
+	for _, f := range s.state.files {
+		n += cap(f.locks)
+	}
+	return n
+}

@@ -45,6 +45,8 @@ func notRegular(mode fs.FileMode) error {
 	return syscall.EINVAL
 }
 
+const setID = fs.ModeSetuid | fs.ModeSetgid
+
 // A guard checks types and permissions for a backend that does not, as POSIX does.
 type guard struct{ Backend }
 
@@ -146,7 +148,6 @@ func (g guard) Readlink(ctx context.Context, c *Caller, link Handle) (string, er
 // writable checks that the caller may change a file's data. It first clears the
 // file's setuid and setgid bits, or the new data could run as the owner.
 func (g guard) writable(ctx context.Context, c *Caller, file Handle) error {
-	const setID = fs.ModeSetuid | fs.ModeSetgid
 	a, err := g.regular(ctx, c, file, mayWrite)
 	if err == nil && c.UID != 0 && a.Mode&setID != 0 {
 		_, err = g.Backend.Setattr(ctx, c, file, Change{Mode: new(a.Mode &^ setID)})
@@ -196,6 +197,13 @@ func (g guard) Setattr(ctx context.Context, c *Caller, file Handle, change Chang
 		return a, syscall.EPERM
 	case times && c.may(&a)&mayWrite == 0:
 		return a, syscall.EACCES
+	}
+	// A program must not come to run as its new owner or group.
+	if newOwner := change.UID != nil || change.GID != nil; newOwner && change.Mode == nil && !a.Mode.IsDir() && a.Mode&setID != 0 {
+		change.Mode = new(a.Mode &^ (setID | fs.ModeType))
+		if !c.owns(&a) {
+			return a, syscall.EPERM
+		}
 	}
 	if change.Size != nil {
 		if err := g.writable(ctx, c, file); err != nil {

@@ -70,7 +70,7 @@ func (s *state) setLocks(cl *client, f *openFile, locks []lock) status {
 	if more > 0 && !s.within("MaxLocks", s.cfg.MaxLocks, s.total.locks+more, cl.locks+more) {
 		return proto.ErrNoSpace
 	}
-	f.locks = locks
+	f.locks = trim(locks)
 	s.count(cl, usage{locks: more})
 	return ok
 }

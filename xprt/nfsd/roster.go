@@ -19,8 +19,8 @@ import (
 // A roster is the clients that may reclaim their opens and locks after a restart
 // (RFC 8881, section 8.4.3). It is kept in a file, which is replaced as a whole.
 type roster struct {
-	path   string // is empty if there is no file
-	server string // names the server to its clients, who reclaim only if it is the same
+	dir    *os.Root // is nil if there is no file
+	server string   // names the server to its clients, who reclaim only if it is the same
 	grace  time.Duration
 
 	saving sync.Mutex // comes before mu
@@ -47,31 +47,49 @@ type rosterFile struct {
 	Clients []rosterKey `json:"clients"`
 }
 
-const rosterVersion = 1
+const (
+	rosterName    = "clients.json"
+	rosterVersion = 1
+)
 
 func loadRoster(dir string, lease time.Duration) (*roster, error) {
 	r := &roster{server: rand.Text(), grace: lease, keys: make(map[rosterKey]bool)}
 	if dir == "" {
 		return r, nil
 	}
-	r.path = filepath.Join(dir, "clients.json")
-	data, err := os.ReadFile(r.path)
-	if errors.Is(err, fs.ErrNotExist) {
-		// It is saved now, so that a directory that cannot be written is found at the start.
-		r.version++
-		if err := os.MkdirAll(dir, 0o700); err != nil {
-			return nil, err
-		}
-		return r, r.save()
-	} else if err != nil {
+	err := os.MkdirAll(dir, 0o700)
+	if err == nil {
+		r.dir, err = os.OpenRoot(dir)
+	}
+	if err == nil {
+		err = r.read(lease)
+	}
+	if err == nil {
+		// A new file is saved now, so that a directory that cannot be written is found at the start.
+		err = r.save()
+	}
+	if err != nil {
+		r.close()
 		return nil, err
 	}
+	return r, nil
+}
+
+func (r *roster) read(lease time.Duration) error {
+	data, err := r.dir.ReadFile(rosterName)
+	if errors.Is(err, fs.ErrNotExist) {
+		r.version++
+		return nil
+	} else if err != nil {
+		return err
+	}
+	path := filepath.Join(r.dir.Name(), rosterName)
 	var stored rosterFile
 	switch err := json.Unmarshal(data, &stored); {
 	case err == nil && stored.Version > rosterVersion:
-		return nil, fmt.Errorf("%s is of version %d, from a later release; remove it, and clients will lose their locks", r.path, stored.Version)
+		return fmt.Errorf("%s is of version %d, from a later release; remove it, and clients will lose their locks", path, stored.Version)
 	case err != nil, stored.Version != rosterVersion, stored.Server == "", stored.Lease > 3600:
-		return nil, fmt.Errorf("%s is damaged; remove it, and clients will lose their locks", r.path)
+		return fmt.Errorf("%s is damaged; remove it, and clients will lose their locks", path)
 	}
 	r.server = stored.Server
 	for _, key := range stored.Clients {
@@ -83,7 +101,7 @@ func loadRoster(dir string, lease time.Duration) (*roster, error) {
 	if stored.Lease != int(r.grace/time.Second) {
 		r.version++
 	}
-	return r, r.save()
+	return nil
 }
 
 func (r *roster) members() map[rosterKey]bool {
@@ -114,7 +132,7 @@ func (r *roster) remove(key rosterKey) {
 func (r *roster) saved() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.saves == r.version || r.path == ""
+	return r.saves == r.version || r.dir == nil
 }
 
 // save brings the file up to date. One write serves all who wait for it.
@@ -134,7 +152,7 @@ func (r *roster) save() error {
 
 	data, err := json.Marshal(stored)
 	if err == nil {
-		err = replaceFile(r.path, append(data, '\n'))
+		err = replaceFile(r.dir, rosterName, append(data, '\n'))
 	}
 	if err == nil {
 		r.mu.Lock()
@@ -148,12 +166,17 @@ func (r *roster) save() error {
 func (r *roster) close() {
 	r.saving.Lock()
 	defer r.saving.Unlock()
-	r.closed = true
+	if r.closed = true; r.dir != nil {
+		_ = r.dir.Close() // Each file has been synced.
+	}
 }
 
 // replaceFile writes a private file so that a crash leaves either the old one or the new.
-func replaceFile(path string, data []byte) error {
-	f, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+// It never writes to a file that is there, which could be a link to any other.
+func replaceFile(dir *os.Root, name string, data []byte) error {
+	temp := name + ".new"
+	_ = dir.Remove(temp) // If it is still there, the next step says so.
+	f, err := dir.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
@@ -161,19 +184,15 @@ func replaceFile(path string, data []byte) error {
 	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
 		return err
 	}
-	if err := os.Rename(f.Name(), path); err != nil {
+	if err := dir.Rename(temp, name); err != nil || runtime.GOOS == "windows" { // Windows cannot sync a directory.
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return syncAndClose(dir.Open("."))
 }
 
-func syncDir(path string) error {
-	if runtime.GOOS == "windows" { // It cannot sync a directory.
-		return nil
-	}
-	dir, err := os.Open(path)
+func syncAndClose(f *os.File, err error) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return errors.Join(f.Sync(), f.Close())
 }

@@ -461,3 +461,27 @@ func TestListenAndServe(t *testing.T) {
 	cancel()
 	must(t, <-served)
 }
+
+// A recorder notes a change, and does not make it.
+type recorder struct {
+	unchecked
+	change nfsd.Change
+}
+
+func (r *recorder) Setattr(ctx context.Context, c *nfsd.Caller, h nfsd.Handle, change nfsd.Change) (nfsd.Attr, error) {
+	r.change = change
+	return r.Getattr(ctx, c, h)
+}
+
+func TestNewOwnerClearsSetuid(t *testing.T) {
+	dir, path := export(t, "file")
+	must(t, os.Chmod(path+"/file", fs.ModeSetuid|fs.ModeSetgid|0o755))
+	b := &recorder{unchecked: unchecked{dir}}
+	p := &peer{t: t, srv: newServer(t, b, trusting)}
+	for _, ids := range []raw{xdr(true, 7, false), xdr(false, true, 7)} {
+		p.call3(proto.OK, proto.ProcSetattr, p.lookup3("file"), false, ids, false, 0, 0, false)
+		if mode := b.change.Mode; mode == nil || *mode != 0o755 {
+			t.Errorf("the backend is told %+v", b.change)
+		}
+	}
+}

@@ -335,7 +335,7 @@ func (s *state) free(h *holding) {
 	delete(cl.holdings, h.id.Other)
 	if h.open != nil || len(h.lockOwners) > 0 {
 		before := len(f.locks)
-		f.locks = slices.DeleteFunc(f.locks, func(l lock) bool { return l.holder == h || l.holder.open == h })
+		f.locks = trim(slices.DeleteFunc(f.locks, func(l lock) bool { return l.holder == h || l.holder.open == h }))
 		s.count(cl, usage{locks: len(f.locks) - before})
 	}
 	if h.open != nil {
@@ -367,7 +367,15 @@ func (h *holding) leave(list []*holding) []*holding {
 	list[h.index] = list[last]
 	list[h.index].index = h.index
 	list[last] = nil
-	return list[:last]
+	return trim(list[:last])
+}
+
+// trim frees the spare room of a list that has shrunk, which no bound counts.
+func trim[T any](list []T) []T {
+	if cap(list) > 4*len(list)+8 {
+		return append([]T(nil), list...)
+	}
+	return list
 }
 
 func (s *state) count(cl *client, more usage) {

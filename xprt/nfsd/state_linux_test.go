@@ -298,9 +298,9 @@ func TestNoOpenUnlessTheClientIsOnDisk(t *testing.T) {
 	dir, _ := export(t, "file")
 	p := connect(t, newServer(t, dir, trusting), "c").ready()
 	file, blocker := p.at("file"), dir.Info().StateDir+"/clients.json.new"
-	must(t, os.Mkdir(blocker, 0o700))
+	must(t, os.MkdirAll(blocker+"/full", 0o700))
 	p.open(proto.ErrServerFault, file, "o", proto.ShareRead, 0)
-	must(t, os.Remove(blocker))
+	must(t, os.RemoveAll(blocker))
 	p.do(proto.OK, file, xdr(proto.OpOpen, 0, proto.ShareRead, 0, p.id, "o", proto.OpenNoCreate, proto.ClaimFH), closeCurrent)
 }
 
@@ -320,4 +320,25 @@ func TestGraceWaitsForAClientThatIsReclaiming(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		p.reclaim(proto.ErrNoGrace, file)
 	})
+}
+
+func TestFreedLocksTakeNoMemory(t *testing.T) {
+	dir, _ := export(t, "file")
+	p := connect(t, newServer(t, dir, trusting), "c").ready()
+	file := p.at("file")
+	p.open(proto.OK, file, "stays open", proto.ShareBoth, 0)
+	open := p.open(proto.OK, file, "o", proto.ShareBoth, 0)
+	for _, byClose := range []bool{false, true} {
+		var id proto.StateID
+		for i := range uint64(200) {
+			id = p.do(proto.OK, file, lockOp(proto.LockRead, false, 2*i, 1, open, "l")).StateID()
+		}
+		free := xdr(proto.OpLockU, proto.LockRead, 0, id, uint64(0), uint64(proto.LockToEnd))
+		if byClose {
+			free = xdr(proto.OpClose, 0, open)
+		}
+		if p.do(proto.OK, file, free); p.srv.LockRoom() > 8 {
+			t.Errorf("there is room for %d locks where none is left", p.srv.LockRoom())
+		}
+	}
 }

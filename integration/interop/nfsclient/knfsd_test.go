@@ -153,6 +153,7 @@ func TestKnfsdWhereAPathMeansTwoDirectories(t *testing.T) {
 func TestCheckpointExample(t *testing.T) {
 	g := lab.SIW(t)
 	dir, url := exported(t, g, "4.1")
+	g.Run(t, "chmod 777 %s", dir)
 	lab.Run(t, lab.Build(t, "examples/checkpoint"), url)
 	if got := g.Run(t, "cd %s; stat -c '%%n %%s' *", dir); got != "latest 4194304\nlock 0" {
 		t.Errorf("the directory has\n%s", got)

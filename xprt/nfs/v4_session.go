@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -22,6 +23,10 @@ const (
 	// cachedReply holds the reply to an OPEN at the end of a long path. Linux's server
 	// has a budget for these, so more would cost slots.
 	cachedReply = 640
+
+	// wrapRoom is what Linux's server sets aside of that for krb5p, and half of it for
+	// krb5i, though they add far less.
+	wrapRoom = 2 * rpcmsg.MaxAuth
 
 	wantOps = 40
 )
@@ -245,8 +250,12 @@ func (c *v4) newSession(ctx context.Context) (*session, error) {
 	r.putOp(nfsproto.OpCreateSession)
 	r.args.Uint64(client.id)
 	r.args.Words(sequence, 0) // No flag is set, so there is no backchannel, which must be described all the same.
+	cached := uint32(cachedReply)
+	if c.Security >= gss.Integrity {
+		cached += wrapRoom
+	}
 	r.args.Channel(nfsproto.Channel{
-		MaxRequest: maxBlock + overhead, MaxResponse: maxBlock + overhead, MaxCached: cachedReply, MaxOps: wantOps, Slots: wantSlots,
+		MaxRequest: maxBlock + overhead, MaxResponse: maxBlock + overhead, MaxCached: cached, MaxOps: wantOps, Slots: wantSlots,
 	})
 	r.args.Channel(nfsproto.Channel{MaxRequest: 4096, MaxResponse: 4096, MaxOps: 2, Slots: 1})
 	r.args.Words(callbackProgram, 1, rpcmsg.AuthNone)

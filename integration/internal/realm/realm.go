@@ -125,7 +125,7 @@ func Join(t *testing.T, g *lab.Guest, sec string, hosts ...string) (r *Realm, ke
 		mv /share/keytab /etc/krb5.keytab
 		rm -f /tmp/krb5cc*
 		printf '%s host %s\n127.0.0.3 guest\n127.0.0.1 localhost\n' >/etc/hosts
-		printf '[General]\nDomain = lab.test\n' >/etc/idmapd.conf
+		printf '[General]\nDomain = lab.test\n[Mapping]\nNobody-User = nobody\nNobody-Group = nogroup\n' >/etc/idmapd.conf
 		modprobe -a rpcsec_gss_krb5 cts
 		mkdir -p /run/rpc_pipefs
 		mountpoint -q /run/rpc_pipefs || mount -t rpc_pipefs pipefs /run/rpc_pipefs

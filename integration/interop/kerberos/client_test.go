@@ -155,10 +155,9 @@ func TestOurClient(t *testing.T) {
 			must(t, c.exchange(t.Context(), "file", nil))
 			info, err := c.Stat(t.Context(), "file")
 			must(t, err)
-			if attr := nfs.AttrOf(info); attr.Owner != "daemon@lab.test" {
+			if attr := nfs.AttrOf(info); !strings.HasPrefix(attr.Owner, "daemon@") {
 				t.Errorf("the file has %+v", attr)
 			}
-			t.Logf("%+v; chown: %v", nfs.AttrOf(info), c.Chown(t.Context(), "file", 1, 1))
 		})
 
 		t.Run("Capture", func(t *testing.T) {

@@ -114,18 +114,24 @@ func (s *server) cut() {
 
 func TestLinuxClient(t *testing.T) {
 	const domain = ".lab.test" // rpc.gssd replaces a name that has no dot.
-	const name, brief = "nfsd" + domain, "brief" + domain
+	const name = "nfsd" + domain
 	lab.Each(t, func(t *testing.T, g *lab.Guest) {
-		hosts := []string{name, brief}
+		hosts := []string{name}
 		for _, enctype := range enctypes {
 			hosts = append(hosts, enctype+domain)
 		}
 		r, keytab := realm.Join(t, g, "sys", hosts...)
-		r.Admin(t, "modprinc", "-maxlife", briefLife.String(), "nfs/"+brief)
 		s := &server{g: g, dir: lab.TempDir(t), state: t.TempDir(), keytab: keytab}
 		s.start(t, 0)
 		t.Cleanup(func() { s.stop() })
 
+		// This comes first, while rpc.gssd has no longer ticket. It is the granting ticket that
+		// expires: with only the server's cut short, Linux fails writes in that one's last second.
+		t.Run("Expiry", func(t *testing.T) {
+			r.Admin(t, "modprinc", "-maxlife", briefLife.String(), "nfs/guest")
+			defer r.Admin(t, "modprinc", "-maxlife", "1h", "nfs/guest")
+			s.through(t, s.mount(t, name, "4.1", "sec=krb5p,", gss.Privacy), func() { time.Sleep(briefLife + 2*time.Second) })
+		})
 		for _, version := range []string{"3", "4.1"} {
 			for _, service := range services {
 				t.Run(fmt.Sprint(version, ",", service), func(t *testing.T) {
@@ -146,9 +152,6 @@ func TestLinuxClient(t *testing.T) {
 					t.Errorf("with %v, %d packets show the file's bytes", service, len(seen))
 				}
 			}
-		})
-		t.Run("Expiry", func(t *testing.T) {
-			s.through(t, s.mount(t, brief, "4.1", "sec=krb5p,", gss.Privacy), func() { time.Sleep(briefLife + 2*time.Second) })
 		})
 		// The client finds krb5p by itself, and the server takes nothing less.
 		restart := func() {

@@ -59,7 +59,9 @@ type Call struct {
 
 	// ResendAfter, unless zero, is how long the call's first sending waits for a
 	// reply before the call goes again. It is for a program whose servers may drop
-	// a call and expect its repeat, as NFS's do. AtMostOnce overrides it.
+	// a call and expect its repeat, as NFS's do. Each later wait is twice the last,
+	// for up to [Config.Reconnects] repeats. On RDMA each takes a new connection.
+	// AtMostOnce overrides it.
 	ResendAfter time.Duration
 
 	// BeforeSend, if set, is called before each sending, with no lock held. It may

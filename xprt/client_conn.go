@@ -432,6 +432,7 @@ func (cc *clientConn) repeat(r *rpc, now time.Time) {
 		cc.retire(errRepeatDropped) // It must never be given that call again.
 		cc.revoke(r)
 	default:
+		// It moves when the connection starts to drain, or closes for want of a live call.
 		r.state = overdue
 		cc.retire(errRepeatDropped)
 	}
@@ -552,7 +553,7 @@ func (cc *clientConn) checkStall(now time.Time) bool {
 		return false
 	}
 	cc.retire(errStalled)
-	cc.mayRecover = true
+	cc.mayRecover = true // which is moot if retire has closed it
 	return true
 }
 

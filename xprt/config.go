@@ -48,7 +48,8 @@ type Config struct {
 	// calls held their credits, and that are finishing their other calls.
 	Connections int
 
-	// ConnectTimeout bounds each attempt to connect. The default is 30 s. The first
+	// ConnectTimeout bounds each attempt to connect. The default is 30 s, but a
+	// provider's own limit may be shorter, as iwarp's 10 s and roce's 6 s are. The first
 	// attempt after a connection is lost gets at most 3 s, unless it is the only one.
 	ConnectTimeout time.Duration
 
@@ -57,7 +58,8 @@ type Config struct {
 	// that the waiting calls fail, and the next call starts afresh. A call that
 	// is sent again has the same XID and may run twice, unless the server has a
 	// reply cache; see [Call.AtMostOnce]. If it then gets no reply it goes once
-	// more, on RDMA by a new connection, after a wait that starts at 2 s and doubles. The
+	// more, on RDMA by a new connection, after a wait that starts at 2 s, or
+	// from [Call.ResendAfter], and doubles. The
 	// default is 10. After the last send that this allows, the wait is at least a
 	// minute, and then the call fails. With [ReconnectNever] no connection is
 	// replaced, so one whose credits are all held by cancelled calls just ends.
@@ -69,7 +71,8 @@ type Config struct {
 	MaxBackoff time.Duration
 
 	// KeepAlive is the interval at which a silent connection is probed. A dead
-	// peer is noticed within three intervals. The default is 15 s; a negative
+	// host is noticed within three intervals. So is a stopped process, but not on TCP, or on
+	// iWARP if it serves no Reads, where its kernel answers for it. The default is 15 s; a negative
 	// value turns probing off. On RoCE and InfiniBand, where nothing else shows
 	// that a server has restarted, one that has calls and sends no reply is also
 	// probed every second.

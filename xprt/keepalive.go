@@ -38,7 +38,8 @@ func (e *endpoint) supervise(setting time.Duration) {
 	}
 }
 
-// tick probes a peer that was silent for one interval, and gives it up after another.
+// tick probes a peer that has sent no message since the last tick, and gives it up if that
+// probe has not completed by the next.
 func (e *endpoint) tick(probe bool) {
 	switch {
 	case e.heard || e.ended():

@@ -94,7 +94,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 		return
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
-	c.ctx, c.life.observer, c.stalls.alarm.Ring = ctx, s.observer, c.checkStall
+	c.ctx, c.life.observer, c.stalls.alarm.Ring = ctx, s.observer, c.checkIO
 	c.spare = c.newCall()
 	c.lastXID.Store(rand.Uint32())
 	c.init(serverSide{c}, &c.life, qp, &c.mu, &c.counters, pool)

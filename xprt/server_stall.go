@@ -37,7 +37,7 @@ func (c *ServerConn) endIO() {
 	c.heard = true
 }
 
-func (c *ServerConn) checkStall() {
+func (c *ServerConn) checkIO() {
 	c.mu.Lock()
 	defer c.mu.UnlockWithNoWork()
 	t, timeout := &c.stalls, c.server.limits.io

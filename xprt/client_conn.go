@@ -516,7 +516,7 @@ func (cc *clientConn) reviewPlaceholder(p *rpc) {
 			cc.mayRecover, cc.blocked = true, true
 			cc.silence = policy.Silence{}
 		}
-	case lastConn && cc.hasCredit():
+	case lastConn && (cc.hasCredit() || cc.hasLiveCall()):
 		cc.calls.setTimeout(p, p.patience()) // There will be no other connection, and this one is still of use.
 	default:
 		p.err = errNeverAnswered
@@ -592,15 +592,18 @@ func (cc *clientConn) startDraining() {
 
 // closeIfDone ends a stale or draining connection that has no live call left.
 func (cc *clientConn) closeIfDone() {
-	if cc.state != stale && cc.state != draining {
-		return
+	if (cc.state == stale || cc.state == draining) && !cc.hasLiveCall() {
+		cc.wire.fail(cc.whyStale)
 	}
+}
+
+func (cc *clientConn) hasLiveCall() bool {
 	for r := range cc.calls.All {
 		if r.isLive() {
-			return
+			return true
 		}
 	}
-	cc.wire.fail(cc.whyStale)
+	return false
 }
 
 // discard frees a connection that has not been adopted. No lock may be held.

@@ -561,7 +561,15 @@ func TestOnlyConnectionIsKeptWhileItIsOfUse(t *testing.T) {
 		p.exchange(c, 2)
 		p.cancelled(c, null(c))
 		time.Sleep(time.Hour)
-		p.exchange(c, 2)
+
+		// It is also of use while a live call holds the last credit.
+		ended := e.start(e.ctx, c, null(c))
+		h := header(p.receive().XID)
+		h.Credits = 2
+		time.Sleep(time.Hour)
+		p.send(h, replyMsg(h.XID))
+		e.must(await(e, ended).err)
+
 		p.cancelled(c, null(c))
 		e.takes(0, time.Minute, func() { e.wantError(verified(e.ctx, c, testprog.Null, 0), xprt.ErrConnLost) })
 	})

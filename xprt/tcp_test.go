@@ -110,11 +110,12 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 	defer server.Close()
 	wg.Go(func() { _ = server.Serve(l) })
 
-	var latest atomic.Pointer[net.Conn]
+	const callers, each = 16, 60
+	uncut := make(chan net.Conn, 10*callers*each)
 	dial := func(ctx context.Context, addr string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
 		if err == nil {
-			latest.Store(&conn)
+			uncut <- conn
 		}
 		return conn, err
 	}
@@ -124,7 +125,6 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 	}
 	defer c.Close()
 
-	const callers, each = 16, 60
 	var calling sync.WaitGroup
 	for seed := range uint64(callers) {
 		calling.Go(func() {
@@ -137,7 +137,11 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 				call.Sinks = [][]byte{make([]byte, len(data))}
 				switch rng.IntN(20) {
 				case 0:
-					(*latest.Load()).Close()
+					select {
+					case conn := <-uncut:
+						conn.Close()
+					default:
+					}
 				case 1:
 					call.Deadline = time.Now().Add(100 * time.Microsecond)
 				}

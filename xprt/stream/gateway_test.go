@@ -121,6 +121,7 @@ func TestToTCPWaitsForItsServer(t *testing.T) {
 		server.expect(t, remove(2))
 		server.put(t, success(2))
 		p.expect(t, success(2))
+		synctest.Wait() // for the log, which is written on a goroutine of its own
 		if took := time.Since(began); took < time.Second || !strings.Contains(log.String(), "nobody home") {
 			t.Errorf("three failed attempts took %v, and logged %q", took, log.String())
 		}

@@ -7,15 +7,19 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"strings"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/fakedns"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 )
@@ -126,11 +130,18 @@ func TestResentChangeStaysInDoubt(t *testing.T) {
 // a connection if nobody wanted to know their end.
 func TestCancelledWritesOutlastAStall(t *testing.T) {
 	t.Parallel()
+	for _, version := range []string{"3", "3 over TCP"} {
+		t.Run(version, func(t *testing.T) { testCancelledWritesOutlastAStall(t, version) })
+	}
+}
+
+func testCancelledWritesOutlastAStall(t *testing.T, version string) {
+	t.Parallel()
 	const writes = 64
 	var stuck sync.WaitGroup
 	stuck.Add(writes)
 	release := make(chan struct{})
-	r := start(t, "3", faults{NoCache: true, Before: func(op string, n int) nfstest.Status {
+	r := start(t, version, faults{NoCache: true, Before: func(op string, n int) nfstest.Status {
 		if op == "WRITE" && n <= writes {
 			stuck.Done()
 			<-release
@@ -266,5 +277,30 @@ func TestAppendAfterACancelledChange(t *testing.T) {
 		must(t, errOf(f.Write([]byte(" last"))))
 		must(t, f.Close())
 		r.wantStable(t, "f", []byte("old cancelled last"))
+	})
+}
+
+// The name gives the server's address once, and from then on one where nothing listens.
+func TestMountStaysWithItsServer(t *testing.T) {
+	eachVersionAndTransport(t, func(t *testing.T, version string) {
+		nodes := [2]netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.MustParseAddr("127.0.0.2")}
+		fakedns.Answer(t, func(n int) netip.Addr { return nodes[min(n, 1)] })
+		version, tcp := strings.CutSuffix(version, " over TCP")
+		p := iwarp.New(nil)
+		s := nfstest.Start(t, p, nodes[0], faults{})
+		url := s.URL(nfstest.Export, version)
+		if tcp {
+			url = s.TCPURL(nfstest.Export, version)
+		}
+		fsys, err := nfs.Mount(t.Context(), strings.Replace(url, "127.0.0.1", "filer.test.", 1), &nfs.Config{Provider: p, DoubtTime: time.Millisecond})
+		must(t, err)
+		defer fsys.Close()
+		for _, name := range []string{"a", "b", "c"} {
+			s.Cut()
+			must(t, fsys.WriteFile(t.Context(), name, []byte(name), 0o644))
+			if got, _ := s.File(name); string(got) != name {
+				t.Errorf("the server has %q in %s", got, name)
+			}
+		}
 	})
 }

@@ -19,13 +19,13 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
-	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/service"
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/fakedns"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/rpcbind"
@@ -363,41 +363,13 @@ func TestBridgeToItself(t *testing.T) {
 	}
 }
 
-// rotate makes every name give the next of two loopback addresses at each query, as
-// that of a clustered filer does.
-func rotate(t *testing.T, nodes [2]netip.Addr) {
-	var queries atomic.Uint32
-	answer := func(conn net.Conn) {
-		defer conn.Close()
-		buf := make([]byte, 512)
-		n, _ := conn.Read(buf)
-		var m dnsmessage.Message
-		if n < 2 || m.Unpack(buf[2:n]) != nil {
-			return
-		}
-		m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-		if q := m.Questions[0]; q.Type == dnsmessage.TypeA {
-			node := &dnsmessage.AResource{A: nodes[queries.Add(1)%2].As4()}
-			m.Answers = []dnsmessage.Resource{{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: node}}
-		}
-		reply := must(m.Pack())
-		_, _ = conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...))
-	}
-	before := net.DefaultResolver
-	t.Cleanup(func() { net.DefaultResolver = before })
-	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
-		near, far := net.Pipe()
-		go answer(far)
-		return near, nil
-	}}
-}
-
+// The name gives another address at each query, as that of a clustered filer does.
 func TestNameStaysWithOneServer(t *testing.T) {
 	nodes := [2]netip.Addr{loopback.Addr(), loopback.Addr()}
 	if nodes[0] == nodes[1] {
 		t.Skip("needs several loopback addresses")
 	}
-	rotate(t, nodes)
+	fakedns.Answer(t, func(n int) netip.Addr { return nodes[n%2] })
 	for i, node := range nodes {
 		h := only(fmt.Sprint("nfs", i), cli.NFSProgram, cli.MountProgram)
 		tcp, rdma := &stream.Server{Handler: h}, &xprt.Server{Handler: h}

@@ -1,5 +1,7 @@
 GO ?= go
 GOLANGCI_LINT ?= golangci-lint
+# The linter's cache holds absolute paths, so one that is shared would report on the files of other checkouts.
+export GOLANGCI_LINT_CACHE ?= $(CURDIR)/bin/lint-cache
 
 # How long `make fuzz` gives each target.
 FUZZTIME ?= 10s

@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -16,18 +17,20 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 )
 
-// serveDir runs 'rpcping nfs serve', and returns a way to run a command against it over
-// RDMA. In that command's line, @ is the server's address.
 func serveDir(t *testing.T, dir string, flags ...string) (*daemon, func(line string) outcome) {
 	t.Helper()
+	return serveDirOn(t, "iwarp", dir, flags...)
+}
+
+// serveDirOn runs 'rpcping nfs serve', and returns a way to run a command against it.
+func serveDirOn(t *testing.T, transport, dir string, flags ...string) (*daemon, func(line string) outcome) {
+	t.Helper()
 	host := loopback.Addr().String()
-	d := launch(t, 2, append([]string{"nfs", "serve", dir, "--provider", "iwarp", "--state", t.TempDir(),
+	d := launch(t, 2, append([]string{"nfs", "serve", dir, "--provider", providerFor(transport), "--state", t.TempDir(),
 		"--listen", "rdma://" + host + ":0", "--listen", "tcp://" + host + ":0"}, flags...)...)
-	mountPort := d.urls[1][strings.LastIndex(d.urls[1], ":")+1:]
-	return d, func(line string) outcome {
-		line = strings.ReplaceAll(line, "@", strings.TrimPrefix(d.urls[0], "rdma://"))
-		return rpcping(t, append(strings.Fields(line), "--provider", "iwarp", "--mount-port", mountPort)...)
-	}
+	rdma := netip.MustParseAddrPort(strings.TrimPrefix(d.urls[0], "rdma://"))
+	tcp := netip.MustParseAddrPort(strings.TrimPrefix(d.urls[1], "tcp://"))
+	return d, func(line string) outcome { return rpcping(t, nfsArgs(line, transport, rdma, tcp)...) }
 }
 
 func TestNFSServe(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"os"
 	"os/signal"
 	"runtime"
@@ -17,19 +18,46 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
-	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
+	"github.com/xprtrdma/xprtrdma/verbs/provider"
 )
 
 var nfsData = testprog.Pattern(100*nfstest.BlockSize + 1)
 
-// startNFS moves to an empty directory, and returns a server and a way to run
-// a command against it. In that command's line, @ is the server's address.
+// eachTransport runs a test with each value that --provider or --tcp can give a copy here.
+func eachTransport(t *testing.T, test func(t *testing.T, transport string)) {
+	transports := []string{"iwarp", "tcp"}
+	if runtime.GOOS == "linux" {
+		transports = append(transports, "roce", "shm")
+	}
+	for _, transport := range transports {
+		t.Run(transport, func(t *testing.T) { test(t, transport) })
+	}
+}
+
+// providerFor returns the provider on which a server listens beside TCP.
+func providerFor(transport string) string { return strings.Replace(transport, "tcp", "iwarp", 1) }
+
+// nfsArgs makes a command's arguments from its line, in which @ is the server's address.
+func nfsArgs(line, transport string, rdma, tcp netip.AddrPort) []string {
+	addr, flag := rdma, "--provider="+transport
+	if transport == "tcp" {
+		addr, flag = tcp, "--tcp"
+	}
+	return append(strings.Fields(strings.ReplaceAll(line, "@", addr.String())), flag, "--mount-port", fmt.Sprint(tcp.Port()))
+}
+
 func startNFS(ctx context.Context, t *testing.T, faults nfstest.Faults) (*nfstest.Server, func(line string) outcome) {
+	return startNFSOn(ctx, t, "iwarp", faults)
+}
+
+// startNFSOn moves to an empty directory, and returns a server and a way to run a command against it.
+func startNFSOn(ctx context.Context, t *testing.T, transport string, faults nfstest.Faults) (*nfstest.Server, func(line string) outcome) {
 	t.Chdir(t.TempDir())
-	s := nfstest.Start(t, iwarp.New(nil), loopback.Addr(), faults)
+	p, err := provider.New(providerFor(transport), nil)
+	nfstest.Must(t, err)
+	s := nfstest.Start(t, p, loopback.Addr(), faults)
 	return s, func(line string) outcome {
-		line = fmt.Sprintf("%s --provider iwarp --mount-port %d", strings.ReplaceAll(line, "@", s.Addr.String()), s.MountPort)
-		return rpcpingContext(ctx, strings.Fields(line)...)
+		return rpcpingContext(ctx, nfsArgs(line, transport, s.Addr, netip.AddrPortFrom(s.Addr.Addr(), s.MountPort))...)
 	}
 }
 
@@ -131,38 +159,40 @@ func TestNFSErrorsAreOneLine(t *testing.T) {
 }
 
 func TestNFSGetLeavesNoPartialFile(t *testing.T) {
-	for how, want := range map[string]string{"error": "ERR_IO", "Ctrl-C": "rpcping: interrupted", "SIGHUP": "rpcping: interrupted"} {
-		if how == "SIGHUP" && (runtime.GOOS == "windows" || signal.Ignored(syscall.SIGHUP)) {
-			continue
-		}
-		ctx, interrupt := context.WithCancel(t.Context())
-		s, nfs := startNFS(ctx, t, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
-			if op != "READ" || n != 70 {
-				return 0
+	eachTransport(t, func(t *testing.T, transport string) {
+		for how, want := range map[string]string{"error": "ERR_IO", "Ctrl-C": "rpcping: interrupted", "SIGHUP": "rpcping: interrupted"} {
+			if how == "SIGHUP" && (runtime.GOOS == "windows" || signal.Ignored(syscall.SIGHUP)) {
+				continue
 			}
-			if old, _ := os.ReadFile("old"); string(old) != "old" {
-				t.Error("the file was touched before the copy was whole")
-			}
-			switch how {
-			case "error":
-				return nfstest.IO
-			case "Ctrl-C":
-				interrupt()
-			default:
-				self, _ := os.FindProcess(os.Getpid()) // On Unix it never fails.
-				if err := self.Signal(syscall.SIGHUP); err != nil {
-					t.Error(err)
+			ctx, interrupt := context.WithCancel(t.Context())
+			s, nfs := startNFSOn(ctx, t, transport, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
+				if op != "READ" || n != 70 {
+					return 0
 				}
-			}
-			<-ctx.Done()
-			return 0
-		}})
-		s.SetFile("f", nfsData)
-		writeFile(t, "old", []byte("old"))
-		nfs("nfs get @:/export/f old").want(t, cli.ExitFailed, want)
-		wantFiles(t, map[string][]byte{"old": []byte("old")})
-		interrupt()
-	}
+				if old, _ := os.ReadFile("old"); string(old) != "old" {
+					t.Error("the file was touched before the copy was whole")
+				}
+				switch how {
+				case "error":
+					return nfstest.IO
+				case "Ctrl-C":
+					interrupt()
+				default:
+					self, _ := os.FindProcess(os.Getpid()) // On Unix it never fails.
+					if err := self.Signal(syscall.SIGHUP); err != nil {
+						t.Error(err)
+					}
+				}
+				<-ctx.Done()
+				return 0
+			}})
+			s.SetFile("f", nfsData)
+			writeFile(t, "old", []byte("old"))
+			nfs("nfs get @:/export/f old").want(t, cli.ExitFailed, want)
+			wantFiles(t, map[string][]byte{"old": []byte("old")})
+			interrupt()
+		}
+	})
 }
 
 func TestNFSPutFromAPipe(t *testing.T) {
@@ -253,21 +283,23 @@ func TestNFSOverTCP(t *testing.T) {
 }
 
 func TestNFSGetNoticesAChange(t *testing.T) {
-	for _, size := range []int{1, len(nfsData), len(nfsData) + 1} {
-		var s *nfstest.Server
-		s, nfs := startNFS(t.Context(), t, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
-			if op == "READ" && n == 5 {
-				s.SetFile("f", make([]byte, size))
+	eachTransport(t, func(t *testing.T, transport string) {
+		for _, size := range []int{1, len(nfsData), len(nfsData) + 1} {
+			var s *nfstest.Server
+			s, nfs := startNFSOn(t.Context(), t, transport, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
+				if op == "READ" && n == 5 {
+					s.SetFile("f", make([]byte, size))
+				}
+				return 0
+			}})
+			s.SetFile("f", nfsData)
+			res := nfs("nfs get @:/export/f f")
+			if res.want(t, cli.ExitFailed, "changed during the copy"); strings.Contains(res.stderr, "--ignore-mtime") != (size == len(nfsData)) {
+				t.Errorf("replaced by %d bytes: %s", size, res.stderr)
 			}
-			return 0
-		}})
-		s.SetFile("f", nfsData)
-		res := nfs("nfs get @:/export/f f")
-		if res.want(t, cli.ExitFailed, "changed during the copy"); strings.Contains(res.stderr, "--ignore-mtime") != (size == len(nfsData)) {
-			t.Errorf("replaced by %d bytes: %s", size, res.stderr)
+			wantFiles(t, nil)
 		}
-		wantFiles(t, nil)
-	}
+	})
 }
 
 func TestNFSPutCountsWhatItWritesAgain(t *testing.T) {

@@ -118,26 +118,28 @@ func TestNFSList(t *testing.T) {
 	nfs("nfs ls -l @:/export/d/b --json").want(t, cli.ExitOK, `"entries":[{"name":"b","mode":"-rw-r-----","links":1,"owner":"1000","group":"100","size":5,`)
 }
 
-// eachWay runs a test for put and for get, in both versions, against a server of the
+// eachWay runs a test for put and for get, on each transport and version, against a server of the
 // working directory. So the source and the destination are both in sight, as they are
 // under a kernel's mount of the export. copyTo takes flags, sources and a destination.
 func eachWay(t *testing.T, test func(t *testing.T, copyTo func(flags, sources, dst string) outcome)) {
-	for _, verb := range []string{"put", "get"} {
-		for _, version := range []string{"3", "4.1"} {
-			t.Run(verb+"/"+version, func(t *testing.T) {
-				t.Chdir(t.TempDir())
-				_, nfs := serveDir(t, ".", "--no-root-squash")
-				test(t, func(flags, sources, dst string) outcome {
-					if verb == "put" {
-						dst = "@:/" + dst
-					} else {
-						sources = "@:/" + strings.ReplaceAll(sources, " ", " @:/")
-					}
-					return nfs(strings.Join([]string{"nfs", verb, flags, sources, dst, "--vers", version}, " "))
+	eachTransport(t, func(t *testing.T, transport string) {
+		for _, verb := range []string{"put", "get"} {
+			for _, version := range []string{"3", "4.1"} {
+				t.Run(verb+"/"+version, func(t *testing.T) {
+					t.Chdir(t.TempDir())
+					_, nfs := serveDirOn(t, transport, ".", "--no-root-squash")
+					test(t, func(flags, sources, dst string) outcome {
+						if verb == "put" {
+							dst = "@:/" + dst
+						} else {
+							sources = "@:/" + strings.ReplaceAll(sources, " ", " @:/")
+						}
+						return nfs(strings.Join([]string{"nfs", verb, flags, sources, dst, "--vers", version}, " "))
+					})
 				})
-			})
+			}
 		}
-	}
+	})
 }
 
 func shell(t *testing.T, script string) string {
@@ -243,34 +245,36 @@ func TestCopyChooses(t *testing.T) {
 }
 
 func TestNFSPutKeepsTheOldFile(t *testing.T) {
-	for _, version := range []string{"3", "4.1"} {
-		for _, want := range []string{"interrupted", "no space left", "a: it changed during the copy"} {
-			ctx, interrupt := context.WithCancel(t.Context())
-			s, nfs := startNFS(ctx, t, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
-				switch {
-				case op != "WRITE" || n != 5:
-				case want == "interrupted":
-					interrupt()
-				case want == "no space left":
-					return nfstest.NoSpace
-				default:
-					writeFile(t, "a", make([]byte, len(nfsData)))
+	eachTransport(t, func(t *testing.T, transport string) {
+		for _, version := range []string{"3", "4.1"} {
+			for _, want := range []string{"interrupted", "no space left", "a: it changed during the copy"} {
+				ctx, interrupt := context.WithCancel(t.Context())
+				s, nfs := startNFSOn(ctx, t, transport, nfstest.Faults{Before: func(op string, n int) nfstest.Status {
+					switch {
+					case op != "WRITE" || n != 5:
+					case want == "interrupted":
+						interrupt()
+					case want == "no space left":
+						return nfstest.NoSpace
+					default:
+						writeFile(t, "a", make([]byte, len(nfsData)))
+					}
+					return 0
+				}})
+				s.SetFile("f", []byte("old"))
+				writeFile(t, "a", nfsData)
+				nfstest.Must(t, os.Chtimes("a", time.Time{}, time.Unix(1e9, 0)))
+				nfs("nfs put a @:/export/f --vers "+version).want(t, cli.ExitFailed, want)
+				interrupt()
+				if got, _ := s.File("f"); string(got) != "old" {
+					t.Errorf("%s, %s: the file has %d bytes", version, want, len(got))
 				}
-				return 0
-			}})
-			s.SetFile("f", []byte("old"))
-			writeFile(t, "a", nfsData)
-			nfstest.Must(t, os.Chtimes("a", time.Time{}, time.Unix(1e9, 0)))
-			nfs("nfs put a @:/export/f --vers "+version).want(t, cli.ExitFailed, want)
-			interrupt()
-			if got, _ := s.File("f"); string(got) != "old" {
-				t.Errorf("%s, %s: the file has %d bytes", version, want, len(got))
-			}
-			if res := rpcping(t, "nfs", "ls", s.URL("/export", version), "--provider", "iwarp"); res.stdout != "f\n" {
-				t.Errorf("%s, %s: %+v", version, want, res)
+				if res := rpcping(t, "nfs", "ls", s.TCPURL("/export", version)); res.stdout != "f\n" {
+					t.Errorf("%s, %s: %+v", version, want, res)
+				}
 			}
 		}
-	}
+	})
 }
 
 func TestInterruptedCopySaysHowToFinish(t *testing.T) {
@@ -304,29 +308,33 @@ func TestInterruptedCopySaysHowToFinish(t *testing.T) {
 }
 
 func TestUnreadableDirectoryCostsOnlyItself(t *testing.T) {
-	t.Chdir(t.TempDir())
-	shell(t, "mkdir -p e/a e/lost+found e/z; echo 1 >e/a/f; echo 2 >e/z/f; chmod -R a+rX e; chmod 0 e/lost+found")
-	defer shell(t, "chmod -R u+rwx .")
-	_, nfs := serveDir(t, "e")
-	for _, version := range []string{"3", "4.1"} {
-		nfs("nfs get -r @:/ "+version+" --vers "+version).want(t, cli.ExitFailed, "/lost+found: ", "permission denied", "1 failure, and 2 files copied")
-		wantShell(t, "cat "+version+"/[az]/f", "1 2")
-	}
+	eachTransport(t, func(t *testing.T, transport string) {
+		t.Chdir(t.TempDir())
+		shell(t, "mkdir -p e/a e/lost+found e/z; echo 1 >e/a/f; echo 2 >e/z/f; chmod -R a+rX e; chmod 0 e/lost+found")
+		defer shell(t, "chmod -R u+rwx .")
+		_, nfs := serveDirOn(t, transport, "e")
+		for _, version := range []string{"3", "4.1"} {
+			nfs("nfs get -r @:/ "+version+" --vers "+version).want(t, cli.ExitFailed, "/lost+found: ", "permission denied", "1 failure, and 2 files copied")
+			wantShell(t, "cat "+version+"/[az]/f", "1 2")
+		}
+	})
 }
 
 // The server shows another directory under /export/inner than MOUNT gives for it.
 func TestExportInsideAnExport(t *testing.T) {
-	s, nfs := startNFS(t.Context(), t, nfstest.Faults{
-		Only:    3,
-		Exports: []string{"/export", "/export/inner", "/export/refused"},
-		Mount:   func(path string) string { return map[string]string{"/export": "outer", "/export/inner": "disk"}[path] },
+	eachTransport(t, func(t *testing.T, transport string) {
+		s, nfs := startNFSOn(t.Context(), t, transport, nfstest.Faults{
+			Only:    3,
+			Exports: []string{"/export", "/export/inner", "/export/refused"},
+			Mount:   func(path string) string { return map[string]string{"/export": "outer", "/export/inner": "disk"}[path] },
+		})
+		for _, name := range []string{"outer/f", "outer/inner/covered", "outer/refused/covered", "disk/g"} {
+			s.SetFile(name, nil)
+		}
+		nfs("nfs get -r @:/export copy").want(t, cli.ExitFailed, "/export/refused: it is an export of its own")
+		wantShell(t, "find copy -type f | sort", "copy/f copy/inner/g")
+		nfs("nfs ls @:/").want(t, cli.ExitOK, "/export\n/export/inner\n")
 	})
-	for _, name := range []string{"outer/f", "outer/inner/covered", "outer/refused/covered", "disk/g"} {
-		s.SetFile(name, nil)
-	}
-	nfs("nfs get -r @:/export copy").want(t, cli.ExitFailed, "/export/refused: it is an export of its own")
-	wantShell(t, "find copy -type f | sort", "copy/f copy/inner/g")
-	nfs("nfs ls @:/").want(t, cli.ExitOK, "/export\n/export/inner\n")
 }
 
 func TestNFSMkdirRmDf(t *testing.T) {

@@ -95,3 +95,30 @@ func TestPreservedTree(t *testing.T) {
 		}
 	})
 }
+
+// The mode of "listed" shows its ACL's mask, which is more than its group may do. "plain"
+// has no ACL, in a directory that hands one down to each new file.
+func TestReplacedFileKeepsItsACL(t *testing.T) {
+	// The guest's only program that knows ACLs is tar.
+	const setUp = `setacl() { tar c --format=pax --no-recursion --pax-option="SCHILY.acl.$1:=$(echo "$2" | tr , '\n')" $3 | tar xp --acls; }
+		touch listed plain; chmod 640 plain; chown 65534:65534 listed plain
+		setacl access user::rw-,user:1001:rw-,group::---,mask::rw-,other::--- listed
+		setacl default user::rwx,user:1002:rwx,group::---,mask::rwx,other::--- .`
+	const show = `tar c --acls listed plain | tar tvv --acls | awk '{print $1, $2}'`
+	lab.Each(t, func(t *testing.T, g *lab.Guest) {
+		c, source := newClient(t, g), filepath.Join(lab.TempDir(t), "new")
+		lab.Run(t, "sh", "-c", `echo new >"$0"`, source)
+		want := g.Run(t, "cd %s; %s; %s", c.dir, setUp, show)
+		if !strings.Contains(want, "user:1001:rw-") {
+			t.Fatalf("the files start with\n%s", want)
+		}
+		for version, dir := range map[string]string{"3": c.remote(""), "4.1": strings.Replace(c.remote(""), "/export", "", 1)} {
+			for _, name := range []string{"listed", "plain"} {
+				c.rpcping(t, "nfs", "put", source, dir+name, "--vers", version)
+			}
+			if got := g.Run(t, "cd %s; test -s listed -a -s plain; %s", c.dir, show); got != want {
+				t.Errorf("after version %s the files have\n%s\nwant\n%s", version, got, want)
+			}
+		}
+	})
+}

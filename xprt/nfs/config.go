@@ -127,8 +127,9 @@ type Config struct {
 	// calls. It can count them, or keep the client for its Stats.
 	Wrap func(*xprt.Client) Conn
 
-	// Conn, if set, carries the NFS calls, and nothing is dialled but MOUNT. The
-	// caller closes it, after the FS.
+	// Conn, if set, carries the NFS calls, and nothing is dialled but MOUNT. That goes to
+	// the URL's host, so name the address that Conn leads to. The caller closes Conn,
+	// after the FS.
 	Conn Conn
 }
 

@@ -50,6 +50,7 @@ type protocol interface {
 
 	getattr(ctx context.Context, h handle) (*fileInfo, error)
 	setattr(ctx context.Context, f fileRef, c change) error
+	copyACL(ctx context.Context, from, to handle) error
 	space(ctx context.Context, h handle) (Space, error)
 	readlink(ctx context.Context, h handle) (string, error)
 

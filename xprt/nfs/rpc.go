@@ -139,9 +139,9 @@ func newSendings() *sendings {
 var requests = sync.Pool{New: func() any { return &request{sendings: newSendings()} }}
 
 // newRequest returns a request that holds the RPC header. The caller frees it.
-func (c *caller) newRequest(version, procedure uint32, cred rpcmsg.Auth) *request {
+func (c *caller) newRequest(program, version, procedure uint32, cred rpcmsg.Auth) *request {
 	r := requests.Get().(*request)
-	header := rpcmsg.Call{Method: rpcmsg.Method{Program: nfsproto.ProgramNFS, Version: version, Procedure: procedure}, Cred: cred}
+	header := rpcmsg.Call{Method: rpcmsg.Method{Program: program, Version: version, Procedure: procedure}, Cred: cred}
 	r.args.Msg = header.Append(r.args.Msg)
 	r.routes, r.deadline = c.routes, c.deadline()
 	r.call.MaxReply, r.call.ResendAfter = smallReply, resendAfter

@@ -36,7 +36,7 @@ type v3 struct {
 
 // begin starts a call. The first argument of each is a handle.
 func (c *v3) begin(procedure uint32, h handle) *request {
-	r := c.newRequest(3, procedure, c.cred)
+	r := c.newRequest(nfsproto.ProgramNFS, 3, procedure, c.cred)
 	r.putHandle(h)
 	return r
 }
@@ -101,7 +101,7 @@ func (c *v3) awaitReply(s *sendings) bool {
 }
 
 func (c *v3) null(ctx context.Context) error {
-	r := c.newRequest(3, nfsproto.ProcNull, c.cred)
+	r := c.newRequest(nfsproto.ProgramNFS, 3, nfsproto.ProcNull, c.cred)
 	defer r.free()
 	return c.roundTrip(ctx, r)
 }

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	xdr "github.com/rasky/go-xdr/xdr2"
-	// A message is an argument or a result that rasky/go-xdr encodes. The decoder's
 
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"

@@ -45,7 +45,7 @@ type compound struct {
 
 // newCompound starts a COMPOUND (RFC 8881, section 16.2).
 func (c *v4) newCompound(cred rpcmsg.Auth) *request {
-	r := c.newRequest(4, nfsproto.ProcCompound, cred)
+	r := c.newRequest(nfsproto.ProgramNFS, 4, nfsproto.ProcCompound, cred)
 	r.args.String("") // the tag
 	r.args.Word(c.minor)
 	r.countAt = r.args.Reserve()

@@ -41,7 +41,7 @@ func (c *Copier) firstPerm(src, old entry) fs.FileMode {
 }
 
 // setAttrs gives a copy its last attributes. With Preserve they are the source's.
-// Otherwise, as with cp, a file that replaces another has that one's owner and
+// Otherwise, as with cp, a file that replaces another has that one's owner, ACL and
 // permissions, and a new one has the source's permissions, less the umask.
 func (c *Copier) setAttrs(src entry, dst Place, old entry) error {
 	switch {
@@ -68,7 +68,8 @@ func (c *Copier) setAttrs(src entry, dst Place, old entry) error {
 }
 
 // takeAttrs gives dst the extended attributes and the owner of model, and then mode,
-// less whatever would now grant something to another user or group than it did.
+// less whatever would now grant something to another user or group than it did. A model
+// that is not the source is the file that dst replaces, which hands down its ACL too.
 func (c *Copier) takeAttrs(model entry, dst Place, mode fs.FileMode, isSource bool) error {
 	if model.IsDir() || model.Mode().IsRegular() {
 		if err := c.takeXattrs(model, dst, isSource); err != nil {
@@ -91,7 +92,25 @@ func (c *Copier) takeAttrs(model entry, dst Place, mode fs.FileMode, isSource bo
 	if model.Mode().Type() == fs.ModeSymlink {
 		return nil
 	}
+	if !isSource {
+		if hasMode, err := c.takeACL(model, dst, mode); hasMode || err != nil {
+			return dst.failed("set the ACL of", err)
+		}
+	}
 	return dst.failed("set the mode of", c.notes.unlessLacking("modes", dst.dir.Chmod(c.ctx, dst.name, mode)))
+}
+
+// takeACL gives dst the ACL of the file beside it that it replaces, and reports whether
+// that has given it mode too. Some servers would drop the ACL at a change of mode.
+func (c *Copier) takeACL(old entry, dst Place, mode fs.FileMode) (hasMode bool, err error) {
+	switch err := dst.dir.CopyACL(c.ctx, old.name, dst.name); {
+	case errors.Is(err, errors.ErrUnsupported), errors.Is(err, fs.ErrNotExist):
+		return false, nil
+	case err != nil:
+		return false, err
+	}
+	now, err := dst.dir.Lstat(c.ctx, dst.name)
+	return err == nil && now.Mode() == mode, err
 }
 
 // takeOwner gives dst the user and the group of model, as far as it can. An owner that
@@ -123,8 +142,7 @@ func ownerOf(e entry) (user, group string) {
 	return cmp.Or(e.Owner, fmt.Sprint(e.UID)), cmp.Or(e.Group, fmt.Sprint(e.GID))
 }
 
-// takeXattrs copies extended attributes. NFS carries only those of users. A local file
-// hands down its ACL too, without which its mode would mean more than it did.
+// takeXattrs copies extended attributes. NFS carries only those of users.
 func (c *Copier) takeXattrs(model entry, dst Place, isSource bool) error {
 	names, err := model.dir.ListXattrs(c.ctx, model.name)
 	if errors.Is(err, errors.ErrUnsupported) || !isSource && errors.Is(err, fs.ErrPermission) {
@@ -135,7 +153,7 @@ func (c *Copier) takeXattrs(model entry, dst Place, isSource bool) error {
 	}
 	lost := false
 	for _, name := range names {
-		if !strings.HasPrefix(name, "user.") && (isSource || name != "system.posix_acl_access") {
+		if !strings.HasPrefix(name, "user.") {
 			lost = lost || isSource && name != "security.selinux" // A label belongs to its host.
 			continue
 		}

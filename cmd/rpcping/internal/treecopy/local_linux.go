@@ -98,3 +98,16 @@ func (d localDir) GetXattr(_ context.Context, name, attr string) ([]byte, error)
 func (d localDir) SetXattr(_ context.Context, name, attr string, value []byte) error {
 	return d.withFD(name, os.O_RDONLY, func(fd int) error { return unix.Fsetxattr(fd, attr, value, 0) })
 }
+
+// CopyACL also takes away an ACL that the file to has from its directory, if the file
+// from has none. It goes by paths, which needs no right to read either file.
+func (d localDir) CopyACL(_ context.Context, from, to string) error {
+	const attr, maxSize = "system.posix_acl_access", 64 << 10
+	acl := make([]byte, maxSize)
+	n, err := unix.Lgetxattr(d.pathOf(from), attr, acl)
+	if err != nil && !errors.Is(err, unix.ENODATA) {
+		return err
+	}
+	// An empty value removes the ACL.
+	return unix.Lsetxattr(d.pathOf(to), attr, acl[:max(n, 0)], 0)
+}

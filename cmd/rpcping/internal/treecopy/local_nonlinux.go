@@ -12,7 +12,7 @@ import (
 )
 
 // Only on Linux does this host's end of a copy have special files, extended attributes,
-// the times of symbolic links, and a way to ask where holes are.
+// ACLs, the times of symbolic links, and a way to ask where holes are.
 
 func accessTime(info fs.FileInfo) time.Time { return info.ModTime() }
 
@@ -42,3 +42,5 @@ func (localDir) GetXattr(context.Context, string, string) ([]byte, error) {
 func (localDir) SetXattr(context.Context, string, string, []byte) error {
 	return errors.ErrUnsupported
 }
+
+func (localDir) CopyACL(context.Context, string, string) error { return errors.ErrUnsupported }

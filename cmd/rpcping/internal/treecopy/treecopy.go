@@ -51,6 +51,7 @@ type dir interface {
 	Rename(ctx context.Context, oldname, newname string) error
 	Remove(ctx context.Context, name string) error
 	Chmod(ctx context.Context, name string, mode fs.FileMode) error
+	CopyACL(ctx context.Context, from, to string) error
 	Lchown(ctx context.Context, name string, uid, gid int) error
 	Lchtimes(ctx context.Context, name string, atime, mtime time.Time) error
 	ListXattrs(ctx context.Context, name string) ([]string, error)

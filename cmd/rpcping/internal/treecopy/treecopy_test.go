@@ -4,6 +4,9 @@ package treecopy
 
 import (
 	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -140,6 +143,30 @@ func TestPatterns(t *testing.T) {
 					t.Errorf("%s should match %s: %t", tc.pattern, path, want)
 				}
 			}
+		}
+	}
+}
+
+// A file that had no ACL must not get the one that its directory hands down.
+func TestReplacedFileKeepsItsACL(t *testing.T) {
+	t.Chdir(t.TempDir())
+	shell(t, "echo new >src; touch listed plain")
+	acl := []byte{2, 0, 0, 0} // The entries are the owner, the user 1001, the group, the mask and the others.
+	for _, entry := range [][3]uint32{{1, 6}, {2, 6, 1001}, {4, 0}, {0x10, 6}, {0x20, 0}} {
+		acl = binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(acl, entry[0]|entry[1]<<16), entry[2])
+	}
+	if err := errors.Join(unix.Setxattr("listed", "system.posix_acl_access", acl, 0), unix.Setxattr(".", "system.posix_acl_default", acl, 0)); err != nil {
+		t.Skip("the temporary directory has no ACLs:", err)
+	}
+	describe := func(name string) string {
+		value := make([]byte, len(acl))
+		_, err := unix.Getxattr(name, "system.posix_acl_access", value)
+		return fmt.Sprint(shell(t, "stat -c %a "+name), value, err)
+	}
+	for _, name := range []string{"listed", "plain"} {
+		want := describe(name)
+		if _, warnings := copyAll(t, Options{}, Local("src"), Local(name)); describe(name) != want || warnings != "" {
+			t.Errorf("%s has %s, and had %s: %s", name, describe(name), want, warnings)
 		}
 	}
 }

@@ -125,6 +125,7 @@ func TestTLSNeverFallsBack(t *testing.T) {
 			}
 		}, "connection lost"},
 		"an unknown authority": {good, &tls.Config{RootCAs: other.Pool}, nil, "add the certificate"},
+		"no name":              {&tls.Config{Certificates: ca.Issue()}, trusting, nil, "with a subjectAltName"},
 		"another name":         {&tls.Config{Certificates: ca.Issue("192.0.2.9")}, trusting, nil, "dial a name that the certificate has"},
 		"a wildcard":           {&tls.Config{Certificates: ca.Issue("*.example")}, &tls.Config{RootCAs: ca.Pool, ServerName: "a.example"}, nil, "only by a wildcard"},
 		"TLS 1.2":              {good, &tls.Config{RootCAs: ca.Pool, MaxVersion: tls.VersionTLS12}, nil, "starting TLS"},

@@ -39,11 +39,14 @@ func HasCertificate(c *tls.Config) bool {
 func Explain(err error) error {
 	op, _ := errors.AsType[*net.OpError](err)
 	invalid, isInvalid := errors.AsType[x509.CertificateInvalidError](err)
+	misnamed, isMisnamed := errors.AsType[x509.HostnameError](err)
 	cure := ""
 	switch {
 	case errors.As(err, new(x509.UnknownAuthorityError)):
 		cure = "add the certificate of the peer's authority to those that are trusted here"
-	case errors.As(err, new(x509.HostnameError)):
+	case isMisnamed && len(misnamed.Certificate.DNSNames)+len(misnamed.Certificate.IPAddresses) == 0:
+		cure = "issue the certificate again, with a subjectAltName"
+	case isMisnamed:
 		cure = "dial a name that the certificate has, or give that as the server's name"
 	case isInvalid && invalid.Reason == x509.Expired:
 		cure = "renew the certificate, or set the clock"

@@ -22,7 +22,7 @@ var (
 
 	// ErrNoMountPort says that rpcbind did not tell where version 3's MOUNT
 	// service is. Set [Config.MountPort] to do without rpcbind.
-	ErrNoMountPort = errors.New("cannot find the MOUNT service")
+	ErrNoMountPort = errors.New("cannot find the MOUNT service (mountport names its port)")
 
 	errEscapes  = fmt.Errorf("the path leads out of the mounted directory: %w", fs.ErrPermission)
 	errNegative = fmt.Errorf("the offset or size is out of range: %w", statusInval)

@@ -246,6 +246,9 @@ func (c *caller) roundTrip(ctx context.Context, r *request) (err error) {
 // a call down (RFC 5531, section 9).
 func rpcRefusal(reply []byte) error {
 	err := oncrpc.ReplyError(reply)
+	if errors.Is(err, oncrpc.AuthTooWeak) {
+		return fmt.Errorf("%w: %w; the server may want TLS (xprtsec=tls) or Kerberos (sec=krb5p)", fs.ErrPermission, err)
+	}
 	if _, ok := errors.AsType[oncrpc.AuthError](err); ok {
 		return fmt.Errorf("%w: %w", fs.ErrPermission, err)
 	}

@@ -8,6 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"hash"
+	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -117,9 +119,10 @@ func (m *handleMaker) genuine(h Handle) bool {
 type finder struct {
 	dir      *localDir
 	byKernel bool // open_by_handle_at works
+	wholeFS  bool // It does, and the export is all of its file system, so no file can leave.
 
 	// places has where files were last seen, by inode number, in about 50 MiB at most.
-	// With byKernel it has only what searches have needed.
+	// With wholeFS it stays empty.
 	places    recent[uint64, place]
 	searching chan struct{} // holds a token while the tree is searched
 
@@ -139,17 +142,26 @@ func (f *finder) init(d *localDir) {
 	if d.handles.kernel && d.handles.flags == 0 && d.self.isRoot {
 		fd, err := unix.OpenByHandleAt(d.root, kernelHandle(d.info.Root), pathFlags)
 		f.byKernel = err == nil
+		f.wholeFS = f.byKernel && isWholeFS(d.root, d.handles.mount)
 		closeAll(fd)
 	}
 }
 
-func (f *finder) note(ino, dir uint64, name string) {
-	if f.byKernel {
-		if _, known := f.places.get(ino); !known {
-			return
-		}
+// isWholeFS reports whether a directory is the top of its mount, and that mount is not
+// a bind mount of only a part of its file system.
+func isWholeFS(dir int, mount uint64) bool {
+	var stx unix.Statx_t
+	if unix.Statx(dir, "", statFlags, 0, &stx) != nil || stx.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 {
+		return false
 	}
-	f.places.put(ino, place{dir, name})
+	mounts, _ := os.ReadFile("/proc/self/mountinfo") // Without it, the answer is no.
+	return regexp.MustCompile(fmt.Sprintf(`(?m)^%d \S+ \S+ / `, mount)).Match(mounts)
+}
+
+func (f *finder) note(ino, dir uint64, name string) {
+	if !f.wholeFS {
+		f.places.put(ino, place{dir, name})
+	}
 }
 
 func (f *finder) noteGone(ino uint64) { f.note(ino, 0, "") }
@@ -199,7 +211,7 @@ func (f *finder) find(ctx context.Context, h Handle, st *unix.Stat_t) (fd int, e
 
 // checkInside returns ESTALE if an open file has been moved out of the export.
 func (f *finder) checkInside(ctx context.Context, h Handle, fd int, st *unix.Stat_t) error {
-	if h == f.dir.info.Root {
+	if f.wholeFS || h == f.dir.info.Root {
 		return nil
 	}
 	root, rootErr := readlinkat(f.dir.proc, strconv.Itoa(f.dir.root))
@@ -216,8 +228,7 @@ func (f *finder) checkInside(ctx context.Context, h Handle, fd int, st *unix.Sta
 	switch {
 	case rootErr != nil, err != nil: // The path is too long for the kernel to tell.
 	case strings.HasSuffix(path, removed): // That says nothing of where its other names are.
-	case path == "/" && f.byKernel && !isDir(st): // The kernel does not know the file's name.
-		return nil
+	case path == "/" && !isDir(st): // The kernel has dropped the file's name from its cache.
 	case path != "/" && strings.HasPrefix(path, strings.TrimSuffix(root, "/")+"/"):
 		return nil
 	case isDir(st), st.Nlink == 1:
@@ -336,7 +347,7 @@ func (f *finder) search(ctx context.Context, parent int, name string, ino, wante
 		if e.ino == wanted {
 			f.places.put(e.ino, place{ino, e.name})
 			found = true
-		} else if !f.byKernel {
+		} else {
 			f.places.offer(e.ino, place{ino, e.name})
 		}
 		if e.format == unix.S_IFDIR || e.format == 0 {

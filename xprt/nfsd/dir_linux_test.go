@@ -132,6 +132,32 @@ func TestMovedOut(t *testing.T) {
 	}
 }
 
+// On a file system that has just been mounted, the kernel opens a file by its handle
+// without knowing any name of it.
+func TestMovedOutWhileUnmounted(t *testing.T) {
+	image, top, part := t.TempDir()+"/image", t.TempDir(), t.TempDir()
+	shell := func(script string) error { return exec.Command("sh", "-ec", script, "sh", image, top, part).Run() }
+	const mount, unmount = `mount -o loop "$1" "$2"; mkdir -p "$2/export"; mount --bind "$2/export" "$3";`, `umount "$3" "$2";`
+	if err := shell(`truncate -s 8M "$1"; mkfs.ext4 -q "$1";` + mount); err != nil {
+		t.Skip("cannot mount a file system:", err)
+	}
+	t.Cleanup(func() { must(t, shell(unmount)) })
+	for _, c := range []struct {
+		export, dir string
+		moved       error
+	}{{top + "/export", ".", syscall.ESTALE}, {part, ".", syscall.ESTALE}, {top, "export", nil}} {
+		tree(t, top, "export/leaves", "export/stays")
+		state := memoryDir(t)
+		d := openDir(t, c.export, state)
+		leaves, stays := lookup(t, d, c.dir, "leaves"), lookup(t, d, c.dir, "stays")
+		must(t, errors.Join(d.Close(), shell(`mv "$2/export/leaves" "$2";`+unmount+mount)))
+		d = openDir(t, c.export, state)
+		wantError(t, "a file that has been moved", errorOf(d.Getattr(t.Context(), root, leaves)), c.moved)
+		wantError(t, "a file that has stayed", errorOf(d.Getattr(t.Context(), root, stays)), nil)
+		must(t, d.Close())
+	}
+}
+
 func TestLinksAreNotFollowed(t *testing.T) {
 	top, ctx := memoryDir(t), t.Context()
 	tree(t, top, "export/", "outside/secret")

@@ -4,7 +4,8 @@ package nfsd
 // many open, and so many places.
 func (d *Dir) FindByName(nodes, places int) {
 	local := d.Backend.(*localDir)
-	local.finder.byKernel, local.finder.places.limit, local.nodes.limit = false, places, nodes
+	local.finder.byKernel, local.finder.wholeFS = false, false
+	local.finder.places.limit, local.nodes.limit = places, nodes
 }
 
 // KeepOpen sets how many idle files a Dir keeps open.

@@ -9,6 +9,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"net"
+	"strings"
 	"testing"
 	"time"
 )
@@ -37,7 +38,7 @@ func New(tb testing.TB) *Authority {
 
 // Issue returns a certificate for a server or a client with those names or IP addresses.
 func (a *Authority) Issue(names ...string) []tls.Certificate {
-	c := &x509.Certificate{Subject: pkix.Name{CommonName: names[0]}}
+	c := &x509.Certificate{Subject: pkix.Name{CommonName: strings.Join(names, " ")}}
 	for _, name := range names {
 		if ip := net.ParseIP(name); ip != nil {
 			c.IPAddresses = append(c.IPAddresses, ip)

@@ -82,7 +82,11 @@ func (f *tlsFlags) readPair() (tls.Certificate, error) {
 	if err != nil {
 		return tls.Certificate{}, err
 	}
-	return tls.X509KeyPair(cert, key)
+	pair, err := tls.X509KeyPair(cert, key)
+	if err != nil && f.key == "" {
+		err = fmt.Errorf("%w; give the key with --tls-key, or put it in %s too", err, f.cert)
+	}
+	return pair, err
 }
 
 func readAuthorities(name string) (*x509.CertPool, error) {

@@ -248,6 +248,9 @@ func printBreakdown(e *cli.Env, all []traceview.Call) {
 	}
 	largest := summary.Mean().Largest()
 	e.Printf("\nMost time went to: %s.\n%s\n", e.Stdout.Paint(terminal.Bold, largest.String()), partAdvice[largest])
+	if calls[0].Client == nil {
+		e.Printf("A server sees only the wire's time for chunks. Give the client's trace too, to see the rest.\n")
+	}
 }
 
 func printSlowest(e *cli.Env, calls []traceview.Call) {

@@ -131,15 +131,10 @@ func (s *server) dial(cfg *xprt.Config) *xprt.Client {
 // patience is how long a call may take before it counts as hung.
 const patience = 5 * time.Minute
 
-// verified makes a call and checks every byte of its result.
+// verified is [testprog.Call.Make], with a deadline if the call has none.
 func verified(ctx context.Context, c *xprt.Client, call *testprog.Call) error {
-	if call.Verify = true; call.Deadline.IsZero() {
+	if call.Deadline.IsZero() {
 		call.Deadline = time.Now().Add(patience)
 	}
-	reply, err := c.RoundTrip(ctx, call.Prepare(c.NextXID()))
-	if err != nil {
-		return err
-	}
-	defer reply.Release()
-	return call.Check(reply)
+	return call.Make(ctx, c)
 }

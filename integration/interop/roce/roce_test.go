@@ -145,13 +145,7 @@ func TestIBVDialsEveryAddress(t *testing.T) {
 }
 
 func call(ctx context.Context, c *xprt.Client, procedure uint32, size int) error {
-	own := testprog.NewCall(procedure, size)
-	reply, err := c.RoundTrip(ctx, own.Prepare(1))
-	if err != nil {
-		return err
-	}
-	defer reply.Release()
-	return own.Check(reply)
+	return testprog.NewCall(procedure, size).Make(ctx, c)
 }
 
 func TestKilledServer(t *testing.T) {

@@ -108,12 +108,7 @@ func openSSL(t *testing.T, dir string, conn net.Conn, args ...string) *lab.Proce
 func echoes(t *testing.T, c *xprt.Client) {
 	t.Helper()
 	for _, size := range []int{1, 16<<10 + 1, 1<<20 + 3} {
-		call := testprog.NewCall(testprog.Echo, size)
-		call.Verify = true
-		reply, err := c.RoundTrip(t.Context(), call.Prepare(c.NextXID()))
-		must(t, err)
-		must(t, call.Check(reply))
-		reply.Release()
+		must(t, testprog.NewCall(testprog.Echo, size).Make(t.Context(), c))
 	}
 }
 

@@ -2,6 +2,7 @@ package testprog
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -60,6 +61,17 @@ func NewCall(procedure uint32, size int) *Call {
 		c.MaxReply += rpcmsg.Padded(size)
 	}
 	return c
+}
+
+// Make makes the call on t, and checks every byte of its result.
+func (c *Call) Make(ctx context.Context, t xprt.RoundTripper) error {
+	c.Verify = true
+	reply, err := t.RoundTrip(ctx, c.Prepare(t.NextXID()))
+	if err != nil {
+		return err
+	}
+	defer reply.Release()
+	return c.Check(reply)
 }
 
 // Prepare gives the call its XID, and returns it ready for RoundTrip or Start.

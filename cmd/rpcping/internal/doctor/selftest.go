@@ -198,17 +198,6 @@ func (t *trial) steps(info xprt.ConnInfo) []selfTestStep {
 	}
 }
 
-// call makes one call and checks every byte of its result.
-func (t *trial) call(ctx context.Context, c *testprog.Call) error {
-	c.Verify = true
-	reply, err := t.client.RoundTrip(ctx, c.Prepare(t.client.NextXID()))
-	if err != nil {
-		return err
-	}
-	defer reply.Release()
-	return c.Check(reply)
-}
-
 // callInOwnMemory moves a call's chunks to memory from Alloc, which ibv registers
 // differently, and makes the call.
 func (t *trial) callInOwnMemory(ctx context.Context, c *testprog.Call) error {
@@ -227,7 +216,7 @@ func (t *trial) callInOwnMemory(ctx context.Context, c *testprog.Call) error {
 		defer t.provider.Free(own)
 		*chunk = own[:copy(own, *chunk)]
 	}
-	return t.call(ctx, c)
+	return c.Make(ctx, t.client)
 }
 
 // kind returns a step that calls a procedure with each size, and checks by the
@@ -237,7 +226,7 @@ func (t *trial) kind(procedure uint32, sizes []int, count func(xprt.Stats) uint6
 		before := t.client.Stats()
 		for _, size := range sizes {
 			c := testprog.NewCall(procedure, size)
-			if err := t.call(ctx, c); err != nil {
+			if err := c.Make(ctx, t.client); err != nil {
 				return "", fmt.Errorf("%d bytes: %w", size, err)
 			}
 			if err := t.callInOwnMemory(ctx, c); err != nil {
@@ -270,7 +259,7 @@ func (t *trial) load(ctx context.Context, size int) (string, error) {
 			}
 			defer t.provider.Free(c.Sinks[0])
 			for n := 0; n < rounds && errs[i] == nil; n++ {
-				errs[i] = t.call(ctx, c)
+				errs[i] = c.Make(ctx, t.client)
 			}
 		})
 	}
@@ -289,7 +278,7 @@ func (t *trial) plainSlices(ctx context.Context) (string, error) {
 		var group errgroup.Group
 		group.SetLimit(atOnce)
 		for range reads {
-			group.Go(func() error { return t.call(ctx, testprog.NewCall(testprog.Source, size)) })
+			group.Go(func() error { return testprog.NewCall(testprog.Source, size).Make(ctx, t.client) })
 		}
 		if err := group.Wait(); err != nil {
 			return "", fmt.Errorf("%d at a time: %w", atOnce, err)
@@ -321,7 +310,7 @@ func (t *trial) cancel(ctx context.Context, size int) (string, error) {
 	}
 	c := testprog.NewCall(testprog.Source, size)
 	reconnects := t.client.Stats().Reconnects
-	if err := t.call(callCtx, c); !errors.Is(err, context.Canceled) {
+	if err := c.Make(callCtx, t.client); !errors.Is(err, context.Canceled) {
 		return "", cmp.Or(err, errors.New("the call succeeded although it was cancelled"))
 	}
 	untouched := bytes.Clone(c.Sinks[0])
@@ -330,7 +319,7 @@ func (t *trial) cancel(ctx context.Context, size int) (string, error) {
 	// Nothing tells this side when the late Write has come. It has had ample time
 	// once these calls, which share its connection or replace it, are done.
 	for range 20 {
-		if err := t.call(ctx, testprog.NewCall(testprog.Source, size)); err != nil {
+		if err := testprog.NewCall(testprog.Source, size).Make(ctx, t.client); err != nil {
 			return "", fmt.Errorf("a call after the cancelled one: %w", err)
 		}
 	}

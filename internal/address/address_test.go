@@ -5,24 +5,11 @@ import (
 	"testing"
 
 	"github.com/xprtrdma/xprtrdma/internal/address"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/parsetest"
 )
 
-func check(t *testing.T, parse func(string) (string, error), good map[string]string, bad ...string) {
-	t.Helper()
-	for s, want := range good {
-		if got, err := parse(s); err != nil || got != want {
-			t.Errorf("%q: got %v, %v; want %v", s, got, err, want)
-		}
-	}
-	for _, s := range bad {
-		if got, err := parse(s); err == nil {
-			t.Errorf("%q was taken as %v", s, got)
-		}
-	}
-}
-
 func TestPeer(t *testing.T) {
-	check(t, func(s string) (string, error) { return address.Peer(s, address.RDMAPort) }, map[string]string{
+	parsetest.Check(t, func(s string) (string, error) { return address.Peer(s, address.RDMAPort) }, map[string]string{
 		"nfs1": "nfs1:20049", "nfs1.example.:1": "nfs1.example.:1", "192.0.2.2": "192.0.2.2:20049", " 192.0.2.2:02049 ": "192.0.2.2:2049",
 		"::1": "[::1]:20049", "[::1]": "[::1]:20049", "[::1]:7": "[::1]:7", "2001:db8::2:7": "[2001:db8::2:7]:20049", "fe80::1%eth0": "[fe80::1%eth0]:20049",
 		"rdma://nfs1": "nfs1:20049", "NFS://nfs1:7/export": "nfs1:7", "nfs://nfs1:/export": "nfs1:20049", "nfs://[fe80::1%25eth0]/": "[fe80::1%eth0]:20049",
@@ -31,13 +18,13 @@ func TestPeer(t *testing.T) {
 }
 
 func TestListen(t *testing.T) {
-	check(t, func(s string) (string, error) { return address.Listen(s, address.RDMAPort) }, map[string]string{
+	parsetest.Check(t, func(s string) (string, error) { return address.Listen(s, address.RDMAPort) }, map[string]string{
 		"": ":20049", ":0": ":0", "7": ":7", "0.0.0.0": "0.0.0.0:20049", "::": "[::]:20049", "rdma://:7": ":7",
 	}, "70000", ":x")
 }
 
 func TestRemotePlace(t *testing.T) {
-	check(t, func(s string) (string, error) {
+	parsetest.Check(t, func(s string) (string, error) {
 		r, err := address.ParseRemote(s)
 		return r.Addr() + " " + r.Path, err
 	}, map[string]string{
@@ -49,7 +36,7 @@ func TestRemotePlace(t *testing.T) {
 }
 
 func TestRemoteOptions(t *testing.T) {
-	check(t, func(options string) (string, error) {
+	parsetest.Check(t, func(options string) (string, error) {
 		r, err := address.ParseRemote("nfs://h/x?" + options)
 		return r.String()[len("nfs://h/x"):], err
 	}, map[string]string{

@@ -10,25 +10,12 @@ import (
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/terminal"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/histogram"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/parsetest"
 	"github.com/xprtrdma/xprtrdma/verbs/provider"
 )
 
-func checkParser[T comparable](t *testing.T, parse func(string) (T, error), good map[string]T, bad ...string) {
-	t.Helper()
-	for s, want := range good {
-		if got, err := parse(s); err != nil || got != want {
-			t.Errorf("%q: got %v, %v; want %v", s, got, err, want)
-		}
-	}
-	for _, s := range bad {
-		if got, err := parse(s); err == nil {
-			t.Errorf("%q was taken as %v", s, got)
-		}
-	}
-}
-
 func TestParseProgram(t *testing.T) {
-	checkParser(t, ParseProgram, map[string]uint32{
+	parsetest.Check(t, ParseProgram, map[string]uint32{
 		"nfs": 100003, "NFS": 100003, "mountd": 100005, "test": 0x20004990, "100003": 100003, "0x20004990": 0x20004990, "0100": 100, "4294967295": 1<<32 - 1,
 	}, "", "nsf", "-1", "4294967296", "0x")
 }
@@ -67,14 +54,14 @@ func TestHistogram(t *testing.T) {
 }
 
 func TestParseSize(t *testing.T) {
-	checkParser(t, units.ParseSize, map[string]int{
+	parsetest.Check(t, units.ParseSize, map[string]int{
 		"0": 0, "65536": 65536, "65,536": 65536, "64k": 65536, "64K": 65536, "64KB": 65536, "64KiB": 65536, "64 KiB": 65536, " 64ki ": 65536,
 		"010": 10, "010k": 10240, "100 B": 100, "1.5M": 3 << 19, ".5k": 512, "1.k": 1024, "1g": 1 << 30, "99999999999999999999T": math.MaxInt,
 	}, "", "k", "1.5", "0.3k", "-1k", "1e3", "0x10", "64kk", "64 K B", "1,5k", "1/2k", "NaN")
 }
 
 func TestParseDuration(t *testing.T) {
-	checkParser(t, units.ParseDuration, map[string]time.Duration{
+	parsetest.Check(t, units.ParseDuration, map[string]time.Duration{
 		"0": 0, "0.2": 200 * time.Millisecond, ".5": 500 * time.Millisecond, "200ms": 200 * time.Millisecond, "200 ms": 200 * time.Millisecond,
 		"5": 5 * time.Second, "2min": 2 * time.Minute, "1m30s": 90 * time.Second, "10us": 10 * time.Microsecond, "10µs": 10 * time.Microsecond,
 	}, "", "fast", "1e3", "Inf", "1,5", "99999999999999999999")

@@ -59,6 +59,15 @@ func Listen(s, defaultPort string) (string, error) {
 	return net.JoinHostPort(host, port), nil
 }
 
+// Of returns a socket's address, with IPv4 as IPv4, or zero if it has no IP address.
+func Of(a net.Addr) netip.AddrPort {
+	if a == nil {
+		return netip.AddrPort{}
+	}
+	addr, _ := netip.ParseAddrPort(a.String())
+	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
+}
+
 // trimURL reduces a URL that can name an RDMA peer to its HOST[:PORT].
 func trimURL(s string) string {
 	s = strings.TrimSpace(s)

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 )
@@ -65,7 +66,7 @@ func (c *Client) with(ctx context.Context, changes bool, f func(*session) error)
 			conn, err = new(net.Dialer).DialContext(ctx, network, addr)
 		}
 		if err == nil {
-			s.peer = addrPort(conn.RemoteAddr()).Addr()
+			s.peer = address.Of(conn.RemoteAddr()).Addr()
 		}
 		return conn, err
 	}

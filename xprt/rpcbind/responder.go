@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/oncrpc"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
@@ -50,7 +51,7 @@ func (r *Responder) Set(mappings []Mapping) error {
 // nobody out.
 func (r *Responder) Serve(ctx context.Context, l net.Listener) error {
 	server := &stream.Server{
-		Handler:      r.mux(Mappings("tcp", addrPort(l.Addr()), program, 4, 3, 2)),
+		Handler:      r.mux(Mappings("tcp", address.Of(l.Addr()), program, 4, 3, 2)),
 		MaxCalls:     1,
 		MaxMessage:   maxMessage,
 		MemoryBudget: 16 * maxMessage,

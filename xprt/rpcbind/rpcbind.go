@@ -114,9 +114,3 @@ func announce(ctx context.Context, host *Client, listen string, mappings []Mappi
 		return <-ended
 	}), nil
 }
-
-// addrPort returns the zero AddrPort for what is not an IP address.
-func addrPort(addr net.Addr) netip.AddrPort {
-	parsed, _ := netip.ParseAddrPort(fmt.Sprint(addr))
-	return netip.AddrPortFrom(parsed.Addr().Unmap(), parsed.Port())
-}

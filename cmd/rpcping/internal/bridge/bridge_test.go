@@ -22,6 +22,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/service"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
@@ -67,7 +68,7 @@ func serveTCP(t *testing.T, h xprt.Handler) netip.AddrPort {
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = s.Serve(l) })
 	t.Cleanup(func() { _ = s.Close(); serving.Wait() })
-	return service.TCPAddr(l.Addr())
+	return address.Of(l.Addr())
 }
 
 // A rig is a running bridge with an RDMA listener and a TCP one, and its log.
@@ -191,7 +192,7 @@ func TestFindingMount(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			server := serveTCP(t, c.server)
 			r := start(t, server, func(cfg *bridge) {
-				cfg.routes, cfg.RpcbindPort = c.routes, strconv.Itoa(int(service.TCPAddr(l.Addr()).Port()))
+				cfg.routes, cfg.RpcbindPort = c.routes, strconv.Itoa(int(address.Of(l.Addr()).Port()))
 			})
 			addr, mappings := mountd, []rpcbind.Mapping(nil)
 			if c.registered != nil {
@@ -354,7 +355,7 @@ func TestDrain(t *testing.T) {
 
 func TestBridgeToItself(t *testing.T) {
 	l := must(net.Listen("tcp", anyPort))
-	addr := service.TCPAddr(l.Addr())
+	addr := address.Of(l.Addr())
 	l.Close()
 	r := newRig(addr.String())
 	r.Listen[1].Addr = addr.String()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/service"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/pin"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -51,7 +52,7 @@ func (b *bridge) dialBy(ctx context.Context, addr string, dial func(context.Cont
 		if err != nil {
 			return nil, netip.Addr{}, err
 		}
-		return conn, service.TCPAddr(conn.RemoteAddr()).Addr(), nil
+		return conn, address.Of(conn.RemoteAddr()).Addr(), nil
 	})
 }
 
@@ -70,7 +71,7 @@ func (b *bridge) rdmaServer(ctx context.Context) (netip.AddrPort, error) {
 }
 
 func (b *bridge) unlessOwn(conn net.Conn, err error) (net.Conn, error) {
-	if err == nil && b.isOwn(nil, service.TCPAddr(conn.RemoteAddr()), service.TCPAddr(conn.LocalAddr()).Addr()) {
+	if err == nil && b.isOwn(nil, address.Of(conn.RemoteAddr()), address.Of(conn.LocalAddr()).Addr()) {
 		return nil, errors.Join(fmt.Errorf("%v: %w", conn.RemoteAddr(), errOwnAddress), conn.Close())
 	}
 	return conn, err
@@ -132,7 +133,7 @@ func (b *bridge) serverHolds(ctx context.Context, port uint16) bool {
 		return false
 	}
 	defer conn.Close()
-	return service.TCPAddr(conn.RemoteAddr()).Addr().IsLoopback()
+	return address.Of(conn.RemoteAddr()).Addr().IsLoopback()
 }
 
 func hostOf(addr string) string {

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
@@ -60,7 +61,7 @@ func (l gatedListener) Accept() (net.Conn, error) {
 }
 
 func (g *gate) admit(conn *net.TCPConn) bool {
-	peer := TCPAddr(conn.RemoteAddr())
+	peer := address.Of(conn.RemoteAddr())
 	if err := g.allow.check(peer.Addr()); err != nil {
 		g.log.Log(slog.LevelWarn, "connection refused", slog.String("peer", peer.String()), Cause(err))
 		return false
@@ -106,7 +107,7 @@ func (g *gate) evict(rdma *xprt.Server) {
 		}
 	}
 	for _, c := range conns {
-		drop(TCPAddr(c.RemoteAddr()).Addr(), c.Close)
+		drop(address.Of(c.RemoteAddr()).Addr(), c.Close)
 	}
 	for _, c := range rdma.Conns() {
 		drop(c.Info().Verbs.RemoteAddr.Addr(), c.Close)

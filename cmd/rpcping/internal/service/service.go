@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/cli"
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -137,16 +138,10 @@ func (s *Service) listen(ctx context.Context, e Endpoint) (l Listener, err error
 		if l.tcp, err = s.gate.listen(ctx, e.Addr); err != nil {
 			return l, err
 		}
-		l.Bound, s.closers = TCPAddr(l.tcp.Addr()), append(s.closers, l.tcp)
+		l.Bound, s.closers = address.Of(l.tcp.Addr()), append(s.closers, l.tcp)
 	}
 	l.Endpoint = Endpoint{e.Provider, l.Bound.String()}
 	return l, nil
-}
-
-// TCPAddr converts the address of a TCP socket. IPv4 comes out as IPv4.
-func TCPAddr(a net.Addr) netip.AddrPort {
-	addr := a.(*net.TCPAddr).AddrPort()
-	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
 }
 
 // Close closes the listeners.

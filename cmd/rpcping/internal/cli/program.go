@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/units"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 )
@@ -53,15 +54,11 @@ func ParseProgram(s string) (uint32, error) {
 			}
 		}
 	}
-	digits, base := s, 10
-	if hex, ok := strings.CutPrefix(s, "0x"); ok {
-		digits, base = hex, 16
-	}
-	n, err := strconv.ParseUint(digits, base, 32)
-	if err != nil {
+	n, ok := units.ParseWord(s)
+	if !ok {
 		return 0, fmt.Errorf("it must be a 32-bit number or one of %s", strings.Join(names, ", "))
 	}
-	return uint32(n), nil
+	return n, nil
 }
 
 // ProgramName returns a program's usual name, or else its number.

@@ -7,12 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"maps"
 	"math"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -56,12 +54,8 @@ func setupTrace(fs *cli.Flags) cli.RunFunc {
 	peer := fs.String("peer", "", "take only the calls with this `ADDR` at either end: an IP address, with or without a port")
 	var xid uint32
 	fs.Func("xid", "draw only the call with this `XID`, in decimal or after 0x", func(s string) error {
-		digits, base := s, 10
-		if hex, ok := strings.CutPrefix(strings.ToLower(s), "0x"); ok {
-			digits, base = hex, 16
-		}
-		n, err := strconv.ParseUint(digits, base, 32)
-		if xid = uint32(n); err != nil {
+		var ok bool
+		if xid, ok = units.ParseWord(s); !ok {
 			return errors.New("it must be a 32-bit number, such as 0x5f3a9c01")
 		}
 		return nil
@@ -145,11 +139,8 @@ func readTraces(ctx context.Context, e *cli.Env, names []string, read traceReade
 		stop := e.Stderr.ShowProgress(func() string { return "reading " + name })
 		file, err := readTrace(ctx, name, Limit/len(names), read)
 		stop()
-		if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-			err = pathErr.Err
-		}
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", name, err)
+			return nil, fmt.Errorf("%s: %w", name, cli.WithoutPath(err))
 		}
 		for _, warning := range file.Warnings {
 			e.Warnf("%s: %s", name, warning)

@@ -33,6 +33,16 @@ func ParseCount(s string) (int, error) {
 	return n, nil
 }
 
+// ParseWord takes a number of 32 bits, in decimal or after 0x.
+func ParseWord(s string) (n uint32, ok bool) {
+	digits, base := s, 10
+	if hex, isHex := strings.CutPrefix(strings.ToLower(s), "0x"); isHex {
+		digits, base = hex, 16
+	}
+	wide, err := strconv.ParseUint(digits, base, 32)
+	return uint32(wide), err == nil
+}
+
 // ParseSize takes 65536, 64k, 64K, 64KiB, "64 KiB" and 1.5M. K is 1024 however it is spelled.
 func ParseSize(s string) (int, error) {
 	if n, err := ParseCount(s); err == nil {

@@ -3,6 +3,7 @@ package nfsd
 import (
 	"context"
 	"errors"
+	"hash/fnv"
 	"io/fs"
 	"log/slog"
 	"math"
@@ -499,9 +500,7 @@ func (a *Attr) fileType() uint32 {
 // hashID is FNV-1a, which is the same in every process, with room left for the
 // reserved cookies. It is never 0.
 func hashID(s string) uint64 {
-	sum := uint64(14695981039346656037)
-	for i := range len(s) {
-		sum = (sum ^ uint64(s[i])) * 1099511628211
-	}
-	return sum>>2 + 1
+	h := fnv.New64a()
+	h.Write([]byte(s))
+	return h.Sum64()>>2 + 1
 }

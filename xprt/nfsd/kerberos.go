@@ -114,7 +114,7 @@ func (c *call) authenticateKerberos(header *rpcmsg.Call) (authStat uint32) {
 	caller, proved := gss.CallerOf(c.ctx)
 	c.weak = caller.Service < c.s.cfg.Security
 	if c.weak && header.Program == proto.ProgramNFS && header.Version == 3 {
-		return authTooWeak
+		return rpcmsg.AuthTooWeak
 	}
 	if !proved {
 		return 0

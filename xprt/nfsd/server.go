@@ -263,14 +263,11 @@ func (c *call) dispatch(header *rpcmsg.Call) rpcmsg.Reply {
 // A procedure decodes its arguments, and if [call.decoded] allows, appends its result.
 type procedure func(*call)
 
-// authTooWeak is the auth_stat for a caller whom the export does not admit.
-const authTooWeak = 5
-
 // authenticate sets c.caller, or returns an auth_stat.
 func (c *call) authenticate(header *rpcmsg.Call) (authStat uint32) {
 	if !c.s.allows(c.req.RemoteAddr.Addr()) {
 		c.s.log.Log(slog.LevelWarn, "a client is outside the allowed networks", slog.String("peer", c.req.RemoteAddr.String()))
-		return authTooWeak
+		return rpcmsg.AuthTooWeak
 	}
 	c.caller = Caller{UID: nobody, GID: nobody, Groups: c.caller.Groups[:0], Addr: c.req.RemoteAddr}
 	if c.s.cfg.Kerberos != nil {

@@ -328,15 +328,6 @@ func (s *session) fits(size int, cacheThis bool) status {
 	return ok
 }
 
-// requestSize returns the length of the call, with its Read chunks.
-func (c *call) requestSize() int {
-	size := len(c.req.Msg)
-	for _, p := range c.req.Payloads {
-		size += rpcmsg.Padded(len(p.Data))
-	}
-	return size
-}
-
 // sequence is SEQUENCE (RFC 8881, section 18.46).
 func (c *call) sequence() status {
 	id, seq, index := c.in.SessionID(), c.in.Word(), c.in.Word()
@@ -364,7 +355,7 @@ func (c *call) sequence() status {
 		return proto.ErrBadSlot
 	case c.count > session.fore.MaxOps:
 		return proto.ErrTooManyOps
-	case c.requestSize() > int(session.fore.MaxRequest):
+	case wholeLen(c.req.Msg, c.req.Payloads) > int(session.fore.MaxRequest):
 		return proto.ErrReqTooBig
 	}
 	const result = 36

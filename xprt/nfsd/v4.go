@@ -9,6 +9,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -201,8 +202,13 @@ func (c *call) reserve() int {
 
 // sizeWith returns the length of the reply, with its payloads, its reserve and more bytes.
 func (c *call) sizeWith(more int) int {
-	size := len(c.out.Msg) + c.reserve() + more
-	for _, p := range c.resp.Payloads {
+	return wholeLen(c.out.Msg, c.resp.Payloads) + c.reserve() + more
+}
+
+// wholeLen returns the length of a message with its payloads put back.
+func wholeLen(msg []byte, payloads []xprt.Payload) int {
+	size := len(msg)
+	for _, p := range payloads {
 		size += rpcmsg.Padded(len(p.Data))
 	}
 	return size

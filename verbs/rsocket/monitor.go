@@ -49,16 +49,14 @@ func (m *monitor) beginClose() bool {
 	return true
 }
 
-// linger is Close's wait. It reports whether done came within limit. The caller
-// holds mu.
-func (m *monitor) linger(limit time.Duration, done func() bool) bool {
+// linger is Close's wait. It ends when done, or after limit. The caller holds mu.
+func (m *monitor) linger(limit time.Duration, done func() bool) {
 	var d deadline
 	m.move(&d, time.Now().Add(limit))
 	defer m.move(&d, time.Time{})
 	for !done() && time.Until(d.at) > 0 {
 		m.changed.Wait()
 	}
-	return done()
 }
 
 // move changes a deadline. The caller holds mu.

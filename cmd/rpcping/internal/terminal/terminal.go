@@ -25,7 +25,6 @@ const (
 	Red     Style = "31"
 	Green   Style = "32"
 	Yellow  Style = "33"
-	blue    Style = "34"
 	Magenta Style = "35"
 	Cyan    Style = "36"
 )
@@ -33,7 +32,7 @@ const (
 const eraseLine = "\r\x1b[K"
 
 // A Terminal is standard output or standard error, whatever it leads to. It is
-// Safe for concurrent use, and remembers its first failed write.
+// safe for concurrent use, and remembers its first failed write.
 type Terminal struct {
 	w     io.Writer
 	fd    int

@@ -24,122 +24,121 @@ func (h *Header) Parse(b []byte, maxSegments int) (int, error) {
 	if len(b) < fixedLen {
 		return 0, ErrShort
 	}
-	h.XID = binary.BigEndian.Uint32(b)
-	h.Version = binary.BigEndian.Uint32(b[4:])
-	h.Credits = binary.BigEndian.Uint32(b[8:])
-	h.Proc = Proc(binary.BigEndian.Uint32(b[12:]))
+	h.XID = be.Uint32(b)
+	h.Version = be.Uint32(b[4:])
+	h.Credits = be.Uint32(b[8:])
+	h.Proc = Proc(be.Uint32(b[12:]))
 
-	if h.Version == Version && h.Proc == ProcMsg && len(b) >= MinHeaderLen && [12]byte(b[fixedLen:]) == [12]byte{} {
-		return MinHeaderLen, nil // Most headers have three empty lists.
-	}
-
-	var p parser
-	p.b, p.off, p.room = b, fixedLen, maxSegments
+	var (
+		n   int
+		err error
+	)
 	switch {
 	case h.Proc == ProcError:
 		// ERR_VERS has one form in all versions, and echoes the call's version (RFC 8166, 7 and 4.5).
-		p.failure(h)
-		if h.Version != Version && (p.err != nil || h.Code != CodeVers) {
-			p.err = ErrVersion
+		n, err = h.parseError(b)
+		if h.Version != Version && (err != nil || h.Code != CodeVers) {
+			err = ErrVersion
 		}
 	case h.Version != Version:
-		p.err = ErrVersion
+		err = ErrVersion
 	case h.Proc != ProcMsg && h.Proc != ProcNoMsg: // RFC 8166, 4.2.4 and 4.6
-		p.err = ErrProc
+		err = ErrProc
+	case len(b) >= MinHeaderLen && be.Uint64(b[fixedLen:]) == 0 && be.Uint32(b[fixedLen+8:]) == 0:
+		return MinHeaderLen, nil // Most headers have three empty lists.
 	default:
-		p.lists(h)
+		n, err = h.parseLists(b, maxSegments)
 	}
-	if p.err != nil {
+	if err != nil {
 		h.Reset()
-		return 0, p.err
+		return 0, err
 	}
-	return p.off, nil
+	return n, nil
 }
 
-// A parser remembers its first error, after which it reads zeros.
-type parser struct {
-	b    []byte
-	off  int
-	room int // segments still allowed
-	err  error
-}
+var be = binary.BigEndian
 
-func (p *parser) fail(err error) {
-	if p.err == nil {
-		p.err = err
-	}
-}
+// The three lists, in their order.
+const (
+	readList = iota
+	writeList
+	replyChunk
+)
 
-func (p *parser) word() uint32 {
-	if p.err != nil || len(p.b)-p.off < 4 {
-		p.fail(ErrTruncated)
-		return 0
-	}
-	p.off += 4
-	return binary.BigEndian.Uint32(p.b[p.off-4:])
-}
-
-func (p *parser) present() bool {
-	v := p.word()
-	if v > 1 {
-		p.fail(ErrMalformed)
-	}
-	return v == 1
-}
-
-// admit takes n segments from the limit.
-func (p *parser) admit(n uint32) bool {
-	if int64(n) > int64(p.room) {
-		p.fail(ErrSegments)
-	}
-	p.room -= int(n)
-	return p.err == nil
-}
-
-func (p *parser) segment() Segment {
-	if p.err != nil || len(p.b)-p.off < segmentLen {
-		p.fail(ErrTruncated)
-		return Segment{}
-	}
-	b := (*[segmentLen]byte)(p.b[p.off:])
-	p.off += segmentLen
-	return Segment{Handle: binary.BigEndian.Uint32(b[:]), Length: binary.BigEndian.Uint32(b[4:]), Offset: binary.BigEndian.Uint64(b[8:])}
-}
-
-func (p *parser) lists(h *Header) {
-	for p.present() && p.admit(1) {
-		position := p.word()
-		if position%4 != 0 { // RFC 8166, 3.4.5
-			p.fail(ErrMalformed)
+// parseLists returns the length of the header b, whose lists may have room segments.
+// Each entry of a list has a 1, and then its position or its number of segments. A 0 ends
+// the list.
+func (h *Header) parseLists(b []byte, room int) (int, error) {
+	at := fixedLen
+	for list := readList; list <= replyChunk; {
+		if len(b)-at < 4 {
+			return 0, ErrTruncated
 		}
-		h.Reads = append(h.Reads, ReadSegment{position, p.segment()})
-	}
-	for p.present() {
-		if n := p.word(); p.admit(max(n, 1)) {
-			p.chunk(h.AddWrite(), n)
+		switch present := be.Uint32(b[at : at+4]); {
+		case present == 0:
+			list, at = list+1, at+4
+			continue
+		case present > 1:
+			return 0, ErrMalformed
+		case len(b)-at < 8:
+			return 0, ErrTruncated
 		}
-	}
-	h.HasReply = p.present()
-	if h.HasReply {
-		if n := p.word(); p.admit(n) {
-			p.chunk(&h.Reply, n)
+		word := be.Uint32(b[at+4 : at+8])
+		segments := int64(word)
+		if list == readList {
+			segments = 1
 		}
+		if list == writeList && segments == 0 {
+			room--
+		}
+		switch at += 8; {
+		case segments > int64(room):
+			return 0, ErrSegments
+		case list == readList && word%4 != 0: // RFC 8166, 3.4.5
+			return 0, ErrMalformed
+		case segments*segmentLen > int64(len(b)-at):
+			return 0, ErrTruncated
+		}
+		end := at + int(segments)*segmentLen
+		switch list {
+		case readList:
+			h.Reads = append(h.Reads, ReadSegment{word, segmentAt(b, at)})
+		case writeList:
+			h.AddWrite().parse(b[at:end])
+		default:
+			h.Reply.parse(b[at:end])
+			h.HasReply = true
+			return end, nil
+		}
+		at, room = end, room-int(segments)
+	}
+	return at, nil
+}
+
+func segmentAt(b []byte, at int) Segment {
+	s := (*[segmentLen]byte)(b[at : at+segmentLen])
+	return Segment{Handle: be.Uint32(s[:]), Length: be.Uint32(s[4:]), Offset: be.Uint64(s[8:])}
+}
+
+// parse appends the segments that b consists of.
+func (c *Chunk) parse(b []byte) {
+	for at := 0; at < len(b); at += segmentLen {
+		*c = append(*c, segmentAt(b, at))
 	}
 }
 
-func (p *parser) chunk(c *Chunk, n uint32) {
-	for ; n > 0 && p.err == nil; n-- {
-		*c = append(*c, p.segment())
+// parseError returns the length of the header b, which is an RDMA_ERROR.
+func (h *Header) parseError(b []byte) (int, error) {
+	if len(b) < fixedLen+4 {
+		return 0, ErrTruncated
 	}
-}
-
-func (p *parser) failure(h *Header) {
-	h.Code = ErrCode(p.word())
-	switch h.Code {
-	case CodeVers:
-		h.VersionLow, h.VersionHigh = p.word(), p.word()
-	case CodeChunk:
-	default:
-		p.fail(ErrMalformed)
+	switch h.Code = ErrCode(be.Uint32(b[fixedLen:])); {
+	case h.Code != CodeVers && h.Code != CodeChunk:
+		return 0, ErrMalformed
+	case len(b) < h.Len():
+		return 0, ErrTruncated
+	case h.Code == CodeVers:
+		h.VersionLow, h.VersionHigh = be.Uint32(b[fixedLen+4:]), be.Uint32(b[fixedLen+8:])
 	}
+	return h.Len(), nil
 }

@@ -170,7 +170,7 @@ func (c *ServerConn) backchannelReply(h *rpcrdma.Header, msg []byte, wc *verbs.W
 	if bc.record == nil {
 		c.traceAside(wc)
 	} else {
-		c.traceReceive(bc.record, wc)
+		c.trace.Received(bc.record, wc)
 	}
 	delete(b.calls, h.XID)
 	b.sent--

@@ -224,7 +224,7 @@ func (c *Client) start(ctx context.Context, call *Call, done func(*Reply, error)
 		cc.wire.send(r)
 		// A blocking caller yields before it writes if other calls are in
 		// flight, so that their callers' next calls leave in the same write.
-		w = cc.wire.unlockAndFlush(s != nil && cc.calls.Len() > 1)
+		cc.unlockAndFlush(&w, s != nil && cc.calls.Len() > 1)
 		if w.isEmpty() {
 			return nil
 		}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/policy"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
@@ -65,9 +66,10 @@ type wire interface {
 	// backCalls. No lock may be held.
 	answerCallback(record *observe.Record, resp *Response, size int64) error
 
-	// unlockAndFlush drops the connection's lock and starts the I/O that was posted
-	// under it. It returns the rest of the work. more is as in verbs.QP.Flush.
-	unlockAndFlush(more bool) clientWork
+	// takeFlush reports whether anything has been posted since it was last called. If so,
+	// flush must follow once the lock is dropped. more is as in verbs.QP.Flush.
+	takeFlush() bool
+	flush(more bool)
 
 	// fail ends the connection, and supervise returns once it has ended. close then
 	// waits until no buffer is within the wire's reach, and returns why it ended. Those
@@ -136,8 +138,19 @@ func (cc *clientConn) Lock() { cc.mu.Lock() }
 // UnlockAndRun drops the connection's lock and does all that was left for then,
 // which may run the user's callbacks. No other lock may be held.
 func (cc *clientConn) UnlockAndRun() {
-	w := cc.wire.unlockAndFlush(false)
+	var w clientWork
+	cc.unlockAndFlush(&w, false)
 	cc.client.run(&w)
+}
+
+// unlockAndFlush drops the connection's lock and starts the I/O that was posted under
+// it. It leaves the rest of the work in w, which must be empty.
+func (cc *clientConn) unlockAndFlush(w *clientWork, more bool) {
+	flush := cc.wire.takeFlush()
+	cc.mu.UnlockTakingWork(w)
+	if flush {
+		cc.wire.flush(more)
+	}
 }
 
 // trim lets go of the memory that a burst of calls has left behind.
@@ -683,9 +696,11 @@ func (cc *clientConn) serveCallback(req *Request) {
 		})
 	}
 	var resp Response
-	record := cc.trace.Serve(word(req.Msg), req.Msg, len(req.Msg), 0, nil)
-	runHandler(record.Context(cc.trace.HandlerContext(cc.ctx)), handler, req, &resp, cc.observer, func(size int64, err error) {
+	xid := word(req.Msg)
+	record := cc.trace.Serve(xid, req.Msg, len(req.Msg), 0, nil)
+	contain.Run(func() { handler.ServeRPC(record.Context(cc.trace.HandlerContext(cc.ctx)), req, &resp) }, func(fault error) {
 		defer resp.finish(cc.observer)
+		size, err := resp.check(xid, req, cc.observer, fault)
 		record.Replied(resp.Msg, int(size))
 		record.End(cmp.Or(cc.wire.answerCallback(record, &resp, size), err))
 	})

@@ -177,7 +177,8 @@ func (c *Client) dispatch(w *clientWork) {
 		}
 		cc := r.conn
 		cc.wire.send(r)
-		more := cc.wire.unlockAndFlush(false)
+		var more clientWork
+		cc.unlockAndFlush(&more, false)
 		w.add(&more)
 	}
 }

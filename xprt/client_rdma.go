@@ -110,7 +110,7 @@ func (d *rdmaDialer) open(ctx context.Context, c *Client) (*clientConn, error) {
 		// hasRoom keeps half of all slots free.
 		SendDepth: 6*c.cfg.Credits + 128,
 		RecvDepth: c.cfg.Credits + reserved,
-		Lent:      w.onLent,
+		Lent:      func(wc *verbs.WC, msg []byte) { w.onReceive(wc, msg, nil) },
 		LentSize:  max(c.cfg.InlineSize, linuxInline), // Linux's server ignores a smaller size
 	}
 	cfg.ServerName, _, _ = net.SplitHostPort(c.addr) // which has had its port added
@@ -136,7 +136,7 @@ type rdmaSide struct {
 	wire *rdmaWire
 }
 
-func (s rdmaSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) { s.wire.received(wr, wc, msg) }
+func (s rdmaSide) received(wc *verbs.WC, msg []byte, wr *verbs.RecvWR) { s.wire.received(wc, msg, wr) }
 
 // handshake posts the first Receives and opens the queue pair.
 func (w *rdmaWire) handshake(ctx context.Context, qp verbs.QP) (err error) {
@@ -185,14 +185,9 @@ func (w *rdmaWire) hasRoom() bool { return w.sq.Room()-w.keys > w.sq.Depth()/2 }
 
 func (w *rdmaWire) backlogged() bool { return false }
 
-func (w *rdmaWire) unlockAndFlush(more bool) (work clientWork) {
-	flush := w.sq.TakeFlush()
-	w.cc.mu.UnlockTakingWork(&work)
-	if flush {
-		w.qp.Flush(more)
-	}
-	return work
-}
+func (w *rdmaWire) takeFlush() bool { return w.sq.TakeFlush() }
+
+func (w *rdmaWire) flush(more bool) { w.qp.Flush(more) }
 
 func (w *rdmaWire) send(r *rpc) {
 	cc := w.cc
@@ -397,7 +392,7 @@ func (w *rdmaWire) free(r *rpc) {
 }
 
 // received handles a message, for endpointOwner.
-func (w *rdmaWire) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
+func (w *rdmaWire) received(wc *verbs.WC, msg []byte, wr *verbs.RecvWR) {
 	cc, h := w.cc, &w.header
 	n, err := h.Parse(msg, maxReplySegments)
 	// The message is copied out before the lock is taken, since it may be large.
@@ -424,8 +419,7 @@ func (w *rdmaWire) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
 		cc.counters.N[observe.Strays]++
 	}
 	w.repost(wr)
-	work := w.unlockAndFlush(false)
-	cc.client.run(&work)
+	cc.UnlockAndRun()
 	if !kept {
 		reply.Release()
 	}

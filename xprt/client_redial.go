@@ -117,7 +117,8 @@ func (c *Client) adopt(cc *clientConn) error {
 
 	cc.window = policy.OpenWindow(cc.maxCredits)
 	cc.wire.start()
-	w := cc.wire.unlockAndFlush(false)
+	var w clientWork
+	cc.unlockAndFlush(&w, false)
 	c.runOffCaller(&w) // which sends the first waiting call
 	return nil
 }

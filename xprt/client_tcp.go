@@ -111,14 +111,11 @@ func (w *tcpWire) start() {
 func (w *tcpWire) hasRoom() bool    { return true }
 func (w *tcpWire) backlogged() bool { return w.out.Crowded() }
 
-func (w *tcpWire) unlockAndFlush(more bool) (work clientWork) {
-	flush := w.unflushed
-	w.unflushed = false
-	w.cc.mu.UnlockTakingWork(&work)
-	if flush {
-		w.out.Flush(more)
-	}
-	return work
+func (w *tcpWire) flush(more bool) { w.out.Flush(more) }
+
+func (w *tcpWire) takeFlush() (was bool) {
+	was, w.unflushed = w.unflushed, false
+	return was
 }
 
 // send copies a short call to the outbox, and lends it a long one or one of a crowd. A repeat is copied

@@ -113,7 +113,7 @@ type endpointOwner interface {
 
 	// received handles a message, which it may not keep, and must pass wr to repost.
 	// No lock is held.
-	received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte)
+	received(wc *verbs.WC, msg []byte, wr *verbs.RecvWR)
 
 	// trim lets go of the calls kept for reuse, when the connection is idle.
 	trim()

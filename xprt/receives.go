@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
-	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 )
 
 // A receiveQueue is an endpoint's Receives. A software provider lends a buffer to
@@ -15,9 +14,6 @@ type receiveQueue struct {
 	receives    int // how many are posted, or have messages that are being handled
 	slabs       [][]byte
 }
-
-// onLent handles a Receive whose buffer the provider has lent.
-func (e *endpoint) onLent(wc *verbs.WC, msg []byte) { e.onReceive(nil, wc, msg) }
 
 // addReceives posts n more Receives, which then stay posted.
 func (e *endpoint) addReceives(n int) error {
@@ -34,7 +30,7 @@ func (e *endpoint) addReceives(n int) error {
 		e.receives++
 		wr.CID = verbs.CID{Queue: e.info.RecvCQ, Completion: uint32(e.receives)}
 		wr.Buf = slab[i*stride:][:e.receiveSize:e.receiveSize]
-		wr.Done = func(wc *verbs.WC) { e.onReceive(wr, wc, wr.Buf) }
+		wr.Done = func(wc *verbs.WC) { e.onReceive(wc, wr.Buf, wr) }
 		if _, err := e.qp.PostRecv(wr); err != nil {
 			return fmt.Errorf("posting a Receive: %w", err)
 		}
@@ -43,10 +39,10 @@ func (e *endpoint) addReceives(n int) error {
 }
 
 // onReceive handles a Receive whose message starts buf. wr is nil if buf is lent.
-func (e *endpoint) onReceive(wr *verbs.RecvWR, wc *verbs.WC, buf []byte) {
+func (e *endpoint) onReceive(wc *verbs.WC, buf []byte, wr *verbs.RecvWR) {
 	defer e.sq.EndCompletion(wc) // also if the application's code ends this goroutine
 	if wc.Status == verbs.StatusSuccess && wc.Op == verbs.OpRecv {
-		e.owner.received(wr, wc, buf[:wc.Len])
+		e.owner.received(wc, buf[:wc.Len], wr)
 	} else {
 		e.receiveFailed(wc)
 	}
@@ -73,14 +69,9 @@ func (e *endpoint) receiveFailed(wc *verbs.WC) {
 	}
 }
 
-// traceReceive counts and traces a Receive that brought a call or its reply.
-func (e *endpoint) traceReceive(record *observe.Record, wc *verbs.WC) {
-	e.trace.Received(record, wc)
-}
-
-// traceAside is traceReceive for a Receive that belongs to no call.
+// traceAside counts and traces a Receive that belongs to no call.
 func (e *endpoint) traceAside(wc *verbs.WC) {
 	record := e.trace.Aside()
-	e.traceReceive(record, wc)
+	e.trace.Received(record, wc)
 	record.Release()
 }

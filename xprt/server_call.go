@@ -194,7 +194,8 @@ func (s *serverCall) serve(onReader bool) {
 	}
 	s.resp.Msg, s.resp.Payloads, s.resp.Memory = s.msg, s.results, s
 	s.note.Handling(onReader)
-	runHandler(s.note.Context(c.handlerCtx), c.server.Handler, &s.req, &s.resp, o, func(size int64, err error) {
+	contain.Run(func() { c.server.Handler.ServeRPC(s.note.Context(c.handlerCtx), &s.req, &s.resp) }, func(fault error) {
+		size, err := s.resp.check(s.header.XID, &s.req, o, fault)
 		s.err = err
 		s.note.Replied(s.resp.Msg, int(size))
 		s.growBuffers()

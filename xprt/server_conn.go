@@ -84,7 +84,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	qp, err := req.Open(verbs.QPConfig{
 		SendDepth: 4*credits + 64,
 		RecvDepth: credits + backCredits + spareReceives,
-		Lent:      c.onLent,
+		Lent:      func(wc *verbs.WC, msg []byte) { c.onReceive(wc, msg, nil) },
 		LentSize:  s.limits.inlineSize,
 		NoKeys:    true,
 	})
@@ -244,7 +244,7 @@ func (c *ServerConn) addTo(sum *observe.Counters) (unspent int64) {
 }
 
 // received implements endpointOwner.
-func (c serverSide) received(wr *verbs.RecvWR, wc *verbs.WC, msg []byte) {
+func (c serverSide) received(wc *verbs.WC, msg []byte, wr *verbs.RecvWR) {
 	call := c.spare
 	h := &call.header
 	msg, trailer := c.trace.CutTrailer(msg)

@@ -123,7 +123,9 @@ func (r *Reply) Append(b []byte) []byte {
 
 // AppendAccepted appends the header of an accepted reply with no verifier.
 func AppendAccepted(b []byte, xid, stat uint32) []byte {
-	return appendWords(b, xid, TypeReply, 0, AuthNone, 0, stat)
+	b = binary.BigEndian.AppendUint64(b, uint64(xid)<<32|TypeReply)
+	b = binary.BigEndian.AppendUint64(b, AuthNone)        // after MSG_ACCEPTED, which is 0
+	return binary.BigEndian.AppendUint64(b, uint64(stat)) // after the verifier's length
 }
 
 func (a Auth) append(b []byte) []byte {

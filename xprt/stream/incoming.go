@@ -144,8 +144,10 @@ func (c *incoming) serve(mayYield bool) {
 		c.observed = k.observed.Serve(xid, call, len(call), 0, nil)
 		ctx = c.observed.Context(k.handlerCtx)
 	}
-	serve.Run(xid, func() { k.dispatch(ctx, &c.req, &c.resp) }, &c.resp.Msg, &c.resp.Payloads, min(k.maxMessage, record.MaxFragment),
-		func(size int64, err error) { c.reply(xid, int(size), err, mayYield) })
+	contain.Run(func() { k.dispatch(ctx, &c.req, &c.resp) }, func(fault error) {
+		size, err := serve.Check(xid, &c.resp.Msg, &c.resp.Payloads, min(k.maxMessage, record.MaxFragment), fault)
+		c.reply(xid, int(size), err, mayYield)
+	})
 }
 
 // dispatch gives a call to the handler, unless it lacks the TLS that it needs, or asks for TLS

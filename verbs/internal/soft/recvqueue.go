@@ -108,7 +108,8 @@ func (q *QP) completeLent() *completion {
 		l.lastID = 1
 	}
 	e := q.cq.add()
-	e.lent, e.wc = true, verbs.WC{CID: verbs.CID{Queue: q.Attr.RecvCQ, Completion: l.lastID}, Op: verbs.OpRecv}
+	e.lent, e.wc = true, verbs.WC{}
+	e.wc.CID.Queue, e.wc.CID.Completion, e.wc.Op = q.Attr.RecvCQ, l.lastID, verbs.OpRecv
 	q.cq.announce()
 	return e
 }

@@ -1,6 +1,8 @@
 package soft
 
 import (
+	"slices"
+
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -114,14 +116,15 @@ func (w *WQE) fill(wr *verbs.SendWR, length int) {
 		w.SGL = append(w.SGL, w.inline)
 		return
 	}
-	if wr.Flags&verbs.Bundle != 0 {
+	switch {
+	case length == 0:
+	case len(wr.SGL) == 1:
+		w.SGL = w.SGL[:1]
+		w.SGL[0] = wr.SGL[0]
+	case wr.Flags&verbs.Bundle != 0:
 		w.SGL = append(w.SGL, wr.SGL...)
-		return
-	}
-	for _, b := range wr.SGL {
-		if len(b) > 0 {
-			w.SGL = append(w.SGL, b)
-		}
+	default:
+		w.SGL = slices.DeleteFunc(append(w.SGL, wr.SGL...), func(b []byte) bool { return len(b) == 0 })
 	}
 }
 

@@ -97,7 +97,10 @@ type Offer struct {
 // chunk with another, or a Write chunk with a Reply chunk.
 func Marshal[P rpcmsg.Payload](o *Offer, msg []byte, payloads []P, sinks [][]byte, size Size) (err error) {
 	c, h := o.Conn, o.Header
-	o.segmentLimit = c.segmentLimit(size, len(sinks))
+	o.segmentLimit = maxSegment
+	if size.Call >= maxSegment || size.MaxReply+size.Sinks >= maxSegment {
+		o.segmentLimit = c.segmentLimit(size, len(sinks))
+	}
 	if err := o.offerReplyRoom(sinks, size); err != nil {
 		return err
 	}

@@ -69,7 +69,9 @@ func (n *Needs) planReads(h *rpcrdma.Header, inline int, l Limits) error {
 	if !l.PeerReads {
 		return errors.New("it has Read chunks, but the client connected with no responder resources")
 	}
-	slices.SortStableFunc(reads, func(a, b rpcrdma.ReadSegment) int { return cmp.Compare(a.Position, b.Position) })
+	if len(reads) > 1 {
+		slices.SortStableFunc(reads, func(a, b rpcrdma.ReadSegment) int { return cmp.Compare(a.Position, b.Position) })
+	}
 
 	var (
 		msgLen = int64(inline) // the length of the message without its payloads

@@ -183,14 +183,22 @@ func (b *brief) pushing(req *trace.Completion, id verbs.CID) {
 	req.Posted, req.Silent = trace.Time(send.At), true
 }
 
-// Received is [Conn.Received] for the Receive that brought the call or its reply.
+// Received is [Conn.Received] for the Receive that brought the call or its reply, and so succeeded.
 func (n *Note) Received(c *Conn, wc *verbs.WC) {
-	b := n.brief
-	if !n.isBrief || wc.Flags&(verbs.WithInv|verbs.Emulated) != 0 {
+	if n.isBrief && wc.Flags&(verbs.WithInv|verbs.Emulated) != 0 || n.Record != nil {
 		c.Received(n.full(), wc)
 		return
 	}
 	c.succeeded[trace.Receive]++
+	if n.isBrief { // Otherwise nobody observes the call, and so there is no recorder.
+		n.brief.received(c, wc)
+	}
+	if wc.Flags&verbs.Followed == 0 {
+		c.batch.reuses = 0
+	}
+}
+
+func (b *brief) received(c *Conn, wc *verbs.WC) {
 	if b.method.Served {
 		b.list()
 	} else {
@@ -198,9 +206,6 @@ func (n *Note) Received(c *Conn, wc *verbs.WC) {
 	}
 	receive := &b.entry.Receive
 	receive.At, receive.ID, receive.Bytes, receive.Place = b.latest, wc.CID.Completion, uint32(wc.Len), b.entry.Send.Place+1
-	if wc.Flags&verbs.Followed == 0 {
-		c.batch.reuses = 0
-	}
 }
 
 // Handling is [Record.Handling]. It needs no lock.

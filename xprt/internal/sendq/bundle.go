@@ -35,11 +35,12 @@ func (q *Queue) Bundled(size int, note *observe.Note, call bool) []byte {
 			return nil
 		}
 	}
-	at := len(r.large)
-	r.large = r.large[:at+size]
-	r.SGL, r.Trace.Bytes = append(r.SGL, r.large[at:]), uint32(size)
+	at, n := len(r.large), len(r.SGL)
+	room := r.large[at : at+size : at+size]
+	r.large, r.SGL = r.large[:at+size], r.SGL[:n+1]
+	r.SGL[n], r.Trace.Bytes = room, uint32(size)
 	note.Pushing(&r.Trace, r.CID)
-	return r.large[at : at : at+size]
+	return room[:0]
 }
 
 func (q *Queue) newBundle(size int, call bool) *Request {

@@ -94,6 +94,8 @@ type Queue struct {
 	cq    uint32
 	depth int
 
+	maxSilent int // fewer than the constant, in a shallow queue
+
 	posted, waiting       list
 	early                 list // Early requests of this batch, which will go in front of waiting
 	meter                 meter
@@ -119,6 +121,7 @@ type Queue struct {
 func (q *Queue) Init(owner Owner, qp verbs.QP, pool *bufpool.Pool, tc *observe.Conn) {
 	info := qp.Info()
 	*q = Queue{owner: owner, qp: qp, alloc: info.Provider, pool: pool, trace: tc, cq: info.SendCQ, depth: info.Caps.SendDepth}
+	q.maxSilent = min(maxSilent, q.depth/4)
 	if q.maxBundle = info.Caps.MaxBundle; q.maxBundle > 0 {
 		q.maxBundled = maxBundled
 	}
@@ -199,7 +202,7 @@ func (q *Queue) Push(r *Request, record *observe.Record) {
 		q.waitingSends++
 	}
 	switch {
-	case q.meter.takes(r):
+	case (q.meter.busy() || isBulk(r)) && q.meter.takes(r):
 	case q.gathering && r.Early:
 		q.early.push(r)
 	default:
@@ -318,7 +321,7 @@ func (q *Queue) chooseSignal(r *Request) {
 	switch {
 	case r.Waiter != nil, r.succeeded != nil, r.fedAs > 0:
 	case r.record.Traced():
-	case q.silent >= min(maxSilent, q.depth/4), q.silentBytes >= maxSilentBytes:
+	case q.silent >= q.maxSilent, q.silentBytes >= maxSilentBytes:
 	default:
 		return
 	}

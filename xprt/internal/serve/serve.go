@@ -26,25 +26,22 @@ type Conn interface {
 	Reclaimed() <-chan struct{}
 }
 
-// Run runs a handler, which leaves its reply to the call with that XID in *msg and
-// *payloads. It then calls reply with the length of the whole reply, even if the handler
-// ends the goroutine. If the handler fails, or its reply is over the limit, the reply
-// becomes SYSTEM_ERR and err says why.
-func Run[P rpcmsg.Payload](xid uint32, handler func(), msg *[]byte, payloads *[]P, limit int, reply func(size int64, err error)) {
-	contain.Run(handler, func(err error) {
-		var size int64
-		if err == nil {
-			size, err = rpcmsg.CheckReply(xid, *msg, *payloads)
-		}
-		if err == nil && size > int64(limit) {
-			err = fmt.Errorf("a reply of %d bytes is over MaxMessage, %d", size, limit)
-		}
-		if err != nil {
-			*msg, *payloads = rpcmsg.AppendAccepted(nil, xid, rpcmsg.SystemErr), nil
-			size = int64(len(*msg))
-		}
-		reply(size, err)
-	})
+// Check takes what a handler has left in *msg and *payloads as its reply to the call with
+// that XID, and fault, which is how the handler failed, if it did. It returns the length
+// of the whole reply. After a fault, or if the reply is malformed or over the limit, the
+// reply becomes SYSTEM_ERR and err says why.
+func Check[P rpcmsg.Payload](xid uint32, msg *[]byte, payloads *[]P, limit int, fault error) (size int64, err error) {
+	if err = fault; err == nil {
+		size, err = rpcmsg.CheckReply(xid, *msg, *payloads)
+	}
+	if err == nil && size > int64(limit) {
+		err = fmt.Errorf("a reply of %d bytes is over MaxMessage, %d", size, limit)
+	}
+	if err != nil {
+		*msg, *payloads = rpcmsg.AppendAccepted(nil, xid, rpcmsg.SystemErr), nil
+		size = int64(len(*msg))
+	}
+	return size, err
 }
 
 // Finish calls a response's Done, which may be nil, and returns its panic.

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
@@ -93,11 +94,11 @@ func openTCP(ctx context.Context, c *Client, conn net.Conn) (_ *clientConn, err 
 		}
 	}
 	cc := c.newConn()
-	w := &tcpWire{cc: cc, conn: conn, local: tcp.AddrPort(conn.LocalAddr()), failed: make(chan struct{})}
+	w := &tcpWire{cc: cc, conn: conn, local: address.Of(conn.LocalAddr()), failed: make(chan struct{})}
 	w.tls, w.socket = tcp.StateOf(stream), tcp.NewSocket(stream)
 	w.out.Start(w.socket, w.lockAndFail)
 	cc.wire, cc.onStream = w, true
-	cc.port, cc.remote = w.local.Port(), tcp.AddrPort(conn.RemoteAddr())
+	cc.port, cc.remote = w.local.Port(), address.Of(conn.RemoteAddr())
 	cc.credits, cc.maxCredits = cfg.Credits, cfg.Credits
 	cc.trace = cc.observer.OpenTCP(conn, &cc.mu)
 	return cc, nil

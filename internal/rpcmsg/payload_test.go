@@ -24,11 +24,11 @@ func TestPayloadsGoBack(t *testing.T) {
 }
 
 func TestRefusal(t *testing.T) {
-	start := appendWords(nil, 7, TypeCall, RPCVersion, 1, 1, 1)
+	start := AppendWords(nil, 7, TypeCall, RPCVersion, 1, 1, 1)
 	for name, c := range map[string]struct{ call, want []byte }{
-		"RPC version 3":   {appendWords(nil, 7, TypeCall, 3), appendWords(nil, 7, TypeReply, 1, RPCMismatch, 2, 2)},
-		"long credential": {appendWords(slices.Clip(start), AuthSys, 401), appendWords(nil, 7, TypeReply, 1, AuthError, 1)},
-		"long verifier":   {appendWords(slices.Clip(start), AuthNone, 0, AuthNone, 401), appendWords(nil, 7, TypeReply, 1, AuthError, 3)},
+		"RPC version 3":   {AppendWords(nil, 7, TypeCall, 3), AppendWords(nil, 7, TypeReply, 1, RPCMismatch, 2, 2)},
+		"long credential": {AppendWords(slices.Clip(start), AuthSys, 401), AppendWords(nil, 7, TypeReply, 1, AuthError, 1)},
+		"long verifier":   {AppendWords(slices.Clip(start), AuthNone, 0, AuthNone, 401), AppendWords(nil, 7, TypeReply, 1, AuthError, 3)},
 		"cut off":         {start, AppendAccepted(nil, 7, GarbageArgs)},
 	} {
 		var call Call

@@ -101,22 +101,22 @@ var zeros [4]byte
 
 // Append appends the encoded header to b.
 func (c *Call) Append(b []byte) []byte {
-	b = appendWords(b, c.XID, TypeCall, RPCVersion, c.Program, c.Version, c.Procedure)
+	b = AppendWords(b, c.XID, TypeCall, RPCVersion, c.Program, c.Version, c.Procedure)
 	return c.Verf.append(c.Cred.append(b))
 }
 
 // Append appends the encoded header to b.
 func (r *Reply) Append(b []byte) []byte {
 	if r.Denied {
-		b = appendWords(b, r.XID, TypeReply, 1, r.Stat)
+		b = AppendWords(b, r.XID, TypeReply, 1, r.Stat)
 		if r.Stat == RPCMismatch {
-			return appendWords(b, r.Low, r.High)
+			return AppendWords(b, r.Low, r.High)
 		}
-		return appendWords(b, r.AuthStat)
+		return AppendWords(b, r.AuthStat)
 	}
-	b = appendWords(r.Verf.append(appendWords(b, r.XID, TypeReply, 0)), r.Stat)
+	b = AppendWords(r.Verf.append(AppendWords(b, r.XID, TypeReply, 0)), r.Stat)
 	if r.Stat == ProgMismatch {
-		b = appendWords(b, r.Low, r.High)
+		b = AppendWords(b, r.Low, r.High)
 	}
 	return b
 }
@@ -129,11 +129,12 @@ func AppendAccepted(b []byte, xid, stat uint32) []byte {
 }
 
 func (a Auth) append(b []byte) []byte {
-	b = append(appendWords(b, a.Flavor, uint32(len(a.Body))), a.Body...)
+	b = append(AppendWords(b, a.Flavor, uint32(len(a.Body))), a.Body...)
 	return append(b, Padding(len(a.Body))...)
 }
 
-func appendWords(b []byte, words ...uint32) []byte {
+// AppendWords appends XDR words.
+func AppendWords(b []byte, words ...uint32) []byte {
 	for _, w := range words {
 		b = binary.BigEndian.AppendUint32(b, w)
 	}

@@ -10,7 +10,7 @@ import (
 	xdr "github.com/rasky/go-xdr/xdr2"
 )
 
-func words(w ...uint32) []byte { return appendWords(nil, w...) }
+func words(w ...uint32) []byte { return AppendWords(nil, w...) }
 
 // same does not tell a nil body from an empty one.
 func same(a, b any) bool { return fmt.Sprint(a) == fmt.Sprint(b) }

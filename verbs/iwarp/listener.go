@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/tlsconf"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/backlog"
@@ -200,7 +201,7 @@ func (l *listener) Accept(ctx context.Context) (verbs.ConnRequest, error) {
 
 // Info implements verbs.Listener.
 func (l *listener) Info() verbs.Info {
-	return verbs.Info{Provider: l.p, Registration: "frwr", LocalAddr: addrPort(l.streams.Addr()), Warnings: l.queue.Warnings()}
+	return verbs.Info{Provider: l.p, Registration: "frwr", LocalAddr: address.Of(l.streams.Addr()), Warnings: l.queue.Warnings()}
 }
 
 // Close implements verbs.Listener.
@@ -225,8 +226,8 @@ type connRequest struct {
 func (r *connRequest) Info() verbs.Info {
 	return verbs.Info{
 		Provider:   r.p,
-		LocalAddr:  addrPort(r.conn.LocalAddr()),
-		RemoteAddr: addrPort(r.conn.RemoteAddr()),
+		LocalAddr:  address.Of(r.conn.LocalAddr()),
+		RemoteAddr: address.Of(r.conn.RemoteAddr()),
 		TLS:        tlsState(r.stream),
 		Peer:       r.frame.param(),
 	}

@@ -23,6 +23,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/internal/tlsconf"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -160,7 +161,7 @@ func (p *Provider) Name() string {
 func (c *Config) plainTCP() bool { return c.TLS == nil && c.Network == nil }
 
 // Alloc implements [verbs.Allocator] on Go's heap: any memory is as fast.
-func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Heap{}.Alloc(size) }
+func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Alloc(size) }
 
 // Free implements [verbs.Allocator], and does nothing.
 func (p *Provider) Free([]byte) {}
@@ -178,7 +179,7 @@ func (p *Provider) Resolve(ctx context.Context, addr string, cfg verbs.QPConfig)
 	conn, err := p.dial(ctx, addr)
 	note := ""
 	if op, ok := errors.AsType[*net.OpError](err); ok && errors.Is(err, errConnRefused) && p.cfg.plainTCP() {
-		to := addrPort(op.Addr)
+		to := address.Of(op.Addr)
 		if port := p.askMapper(ctx, to, time.Since(began)); port != 0 && port != to.Port() {
 			note = fmt.Sprintf("the peer's port mapper has moved port %d to %d", to.Port(), port)
 			addr = fmt.Sprintf("%s (%s)", addr, note)
@@ -239,12 +240,4 @@ func bare(err error) error {
 		return op.Err
 	}
 	return err
-}
-
-func addrPort(a net.Addr) netip.AddrPort {
-	if a == nil {
-		return netip.AddrPort{}
-	}
-	ap, _ := netip.ParseAddrPort(a.String()) // A stream with no such address has the zero one.
-	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
 }

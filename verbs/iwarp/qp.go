@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
 	"github.com/xprtrdma/xprtrdma/internal/sock"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -62,7 +63,7 @@ func (p *Provider) newQP(conn, stream net.Conn, cfg verbs.QPConfig, request *mpa
 
 func (q *qp) use(conn, stream net.Conn) {
 	q.conn, q.stream, q.dialed = conn, stream, time.Now()
-	q.Attr.LocalAddr, q.Attr.RemoteAddr = addrPort(conn.LocalAddr()), addrPort(conn.RemoteAddr())
+	q.Attr.LocalAddr, q.Attr.RemoteAddr = address.Of(conn.LocalAddr()), address.Of(conn.RemoteAddr())
 }
 
 // An output takes the FPDUs. Its methods are as in sock.Socket.

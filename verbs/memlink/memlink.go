@@ -43,7 +43,7 @@ func New() *Provider { return new(Provider) }
 func (*Provider) Name() string { return "memlink" }
 
 // Alloc implements [verbs.Allocator]. Any other memory is as fast.
-func (*Provider) Alloc(size int) ([]byte, error) { return soft.Heap{}.Alloc(size) }
+func (*Provider) Alloc(size int) ([]byte, error) { return soft.Alloc(size) }
 
 // Free implements [verbs.Allocator].
 func (*Provider) Free([]byte) {}

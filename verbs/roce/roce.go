@@ -139,7 +139,7 @@ func (p *Provider) usable() *Provider {
 func (p *Provider) Name() string { return "roce" }
 
 // Alloc returns size bytes of Go's heap. Any other memory is as fast.
-func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Heap{}.Alloc(size) }
+func (p *Provider) Alloc(size int) ([]byte, error) { return soft.Alloc(size) }
 
 // Free does nothing: the garbage collector frees what Alloc returns.
 func (p *Provider) Free([]byte) {}

@@ -230,7 +230,7 @@ func (x *exchange) sign() {
 // and a verifier that signs all before it.
 func (p protection) appendSigned(b []byte, cred credential) []byte {
 	b = cred.append(b)
-	return p.appendMIC(appendWords(b, rpcmsg.AuthGSS), b)
+	return p.appendMIC(rpcmsg.AppendWords(b, rpcmsg.AuthGSS), b)
 }
 
 // beforeSend signs a call anew when it is sent again, since the server would take

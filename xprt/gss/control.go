@@ -67,7 +67,7 @@ func (s *sessions) authError(cause error) error {
 // callInit sends a token, and returns the server's result and its verifier.
 func (s *sessions) callInit(ctx context.Context, method rpcmsg.Method, token []byte) (res initRes, verifier []byte, err error) {
 	msg := credential{proc: procInit, service: s.cfg.Service}.append(s.startCall(method))
-	msg = appendXDR(appendWords(msg, rpcmsg.AuthNone, 0), initArg{token})
+	msg = appendXDR(rpcmsg.AppendWords(msg, rpcmsg.AuthNone, 0), initArg{token})
 	reply, err := s.transport.RoundTrip(ctx, &xprt.Call{Msg: msg, MaxReply: maxInitReply})
 	if err != nil {
 		return res, nil, initError{err}
@@ -98,7 +98,7 @@ func (s *sessions) callInit(ctx context.Context, method rpcmsg.Method, token []b
 
 // startCall returns a call's header up to its credential.
 func (s *sessions) startCall(m rpcmsg.Method) []byte {
-	return appendWords(nil, s.transport.NextXID(), rpcmsg.TypeCall, rpcmsg.RPCVersion, m.Program, m.Version, m.Procedure)
+	return rpcmsg.AppendWords(nil, s.transport.NextXID(), rpcmsg.TypeCall, rpcmsg.RPCVersion, m.Program, m.Version, m.Procedure)
 }
 
 // An initError is the transport's failure to carry a token. It matches whatever its
@@ -123,7 +123,7 @@ func checkInit(keys Context, res initRes, verifier []byte) error {
 	case !time.Now().Before(keys.Expiry()):
 		return errors.New("the context has ended already")
 	}
-	if err := keys.VerifyMIC(verifier, appendWords(nil, res.Window)); err != nil {
+	if err := keys.VerifyMIC(verifier, rpcmsg.AppendWords(nil, res.Window)); err != nil {
 		return fmt.Errorf("the server's window: %w", err)
 	}
 	return nil

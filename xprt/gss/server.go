@@ -96,7 +96,7 @@ func (s *Server) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Res
 		s.Handler.ServeRPC(ctx, req, resp)
 		return
 	default:
-		s.deny(req, resp, authTooWeak, errors.New("it has no RPCSEC_GSS"))
+		s.deny(req, resp, rpcmsg.AuthTooWeak, errors.New("it has no RPCSEC_GSS"))
 		return
 	}
 
@@ -165,7 +165,7 @@ func (s *Server) create(req *xprt.Request, resp *xprt.Response, m plain) {
 
 	res.Handle, res.Window = e.handle[:], window
 	resp.Msg = protection{context: keys}.appendAccepted(resp.Msg, xid, window)
-	resp.Msg = appendXDR(appendWords(resp.Msg, rpcmsg.Success), res)
+	resp.Msg = appendXDR(rpcmsg.AppendWords(resp.Msg, rpcmsg.Success), res)
 }
 
 // authenticate checks a call's header (RFC 2203, section 5.3.3). It returns the
@@ -197,7 +197,7 @@ func (s *Server) authenticate(msg []byte, call *rpcmsg.Call, cred credential) (e
 		// a client that has only been overtaken recovers from this denial at once.
 		return nil, authCtxProblem, fmt.Errorf("its number %d from %s is a replay, or is behind the window", cred.seq, e.caller.Principal)
 	case cred.service < s.Least && cred.proc == procData:
-		return nil, authTooWeak, fmt.Errorf("%s uses %v, and %v is the least allowed", e.caller.Principal, cred.service, s.Least)
+		return nil, rpcmsg.AuthTooWeak, fmt.Errorf("%s uses %v, and %v is the least allowed", e.caller.Principal, cred.service, s.Least)
 	}
 	e.used.Store(now.UnixNano())
 	return e, 0, nil
@@ -213,14 +213,14 @@ func (s *Server) serve(ctx context.Context, req *xprt.Request, resp *xprt.Respon
 	p := protection{e.context, cred.service}
 	if cred.proc == procDestroy {
 		s.contexts.remove(e)
-		resp.Msg = appendWords(p.appendAccepted(resp.Msg, call.XID, cred.seq), rpcmsg.Success)
+		resp.Msg = rpcmsg.AppendWords(p.appendAccepted(resp.Msg, call.XID, cred.seq), rpcmsg.Success)
 		return
 	}
 	c := newServerCall()
 	c.req = *req
 	if err := c.open(p, cred.seq, call, e, m); err != nil {
 		s.warn("call refused", req, fmt.Errorf("the arguments from %s: %w", e.caller.Principal, err))
-		resp.Msg = appendWords(p.appendAccepted(resp.Msg, call.XID, cred.seq), rpcmsg.GarbageArgs)
+		resp.Msg = rpcmsg.AppendWords(p.appendAccepted(resp.Msg, call.XID, cred.seq), rpcmsg.GarbageArgs)
 		return
 	}
 	s.Handler.ServeRPC(&callerContext{ctx, &e.caller, cred.service}, &c.req, resp)
@@ -298,9 +298,9 @@ func (c *serverCall) open(p protection, seq uint32, call *rpcmsg.Call, e *entry,
 		return err
 	}
 	var room [rpcmsg.MinCallLen + tagLen]byte
-	header := appendWords(room[:0], call.XID, rpcmsg.TypeCall, rpcmsg.RPCVersion, call.Program, call.Version, call.Procedure)
-	header = append(appendWords(header, rpcmsg.AuthNone, tagLen), e.tag[:]...)
-	header = appendWords(header, uint32(p.service), rpcmsg.AuthNone, 0)
+	header := rpcmsg.AppendWords(room[:0], call.XID, rpcmsg.TypeCall, rpcmsg.RPCVersion, call.Program, call.Version, call.Procedure)
+	header = append(rpcmsg.AppendWords(header, rpcmsg.AuthNone, tagLen), e.tag[:]...)
+	header = rpcmsg.AppendWords(header, uint32(p.service), rpcmsg.AuthNone, 0)
 
 	c.req.Msg, c.req.Payloads = withHeader(header, m.msg, start, end), nil
 	for _, payload := range m.payloads {
@@ -329,7 +329,7 @@ func (c *serverCall) seal(p protection, seq, xid uint32, resp *xprt.Response, ap
 	}
 	c.reply.memory = resp.Memory
 	c.reply.seal(p, seq, m, apart, 0, func(b []byte) []byte {
-		return appendWords(p.appendAccepted(b, xid, seq), header.Stat)
+		return rpcmsg.AppendWords(p.appendAccepted(b, xid, seq), header.Stat)
 	})
 	c.done = resp.Done
 	resp.Msg, resp.Payloads, resp.Done = c.reply.msg, c.reply.payloads, c.release

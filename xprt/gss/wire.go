@@ -27,8 +27,6 @@ const (
 	// These two ask the client for a new context.
 	authCredProblem = 13
 	authCtxProblem  = 14
-
-	authTooWeak = 5 // RFC 5531, section 9
 )
 
 const (
@@ -54,7 +52,7 @@ type credential struct {
 // append appends the credential with its flavor and length.
 func (c credential) append(b []byte) []byte {
 	size := credLen + rpcmsg.Padded(len(c.handle))
-	b = appendWords(b, rpcmsg.AuthGSS, uint32(size), version, c.proc, c.seq, uint32(c.service), uint32(len(c.handle)))
+	b = rpcmsg.AppendWords(b, rpcmsg.AuthGSS, uint32(size), version, c.proc, c.seq, uint32(c.service), uint32(len(c.handle)))
 	return append(append(b, c.handle...), rpcmsg.Padding(len(c.handle))...)
 }
 
@@ -94,13 +92,6 @@ func parseXDR[T initArg | initRes](body []byte) (v T, err error) {
 	return v, nil
 }
 
-func appendWords(b []byte, words ...uint32) []byte {
-	for _, w := range words {
-		b = be.AppendUint32(b, w)
-	}
-	return b
-}
-
 // cutOpaque splits b into the XDR opaque at its start and what follows that.
 func cutOpaque(b []byte) (data, rest []byte, ok bool) {
 	if len(b) < 4 || uint64(be.Uint32(b)) > uint64(len(b)-4) {
@@ -137,7 +128,7 @@ func (p protection) overhead() int {
 // appendMIC appends the signature of a message as an XDR opaque.
 func (p protection) appendMIC(b, msg []byte, more ...[]byte) []byte {
 	mic, _, _ := p.context.Sizes()
-	b = p.context.AppendMIC(appendWords(b, uint32(mic)), msg, more...)
+	b = p.context.AppendMIC(rpcmsg.AppendWords(b, uint32(mic)), msg, more...)
 	return append(b, rpcmsg.Padding(mic)...)
 }
 
@@ -145,7 +136,7 @@ func (p protection) appendMIC(b, msg []byte, more ...[]byte) []byte {
 // verifier signs a number: the call's, or for a new context the window.
 func (p protection) appendAccepted(b []byte, xid, number uint32) []byte {
 	at := len(b)
-	b = appendWords(b, number, rpcmsg.TypeReply, 0, rpcmsg.AuthGSS) // The XID's place lends it room.
+	b = rpcmsg.AppendWords(b, number, rpcmsg.TypeReply, 0, rpcmsg.AuthGSS) // The XID's place lends it room.
 	b = p.appendMIC(b, b[at:at+4])
 	be.PutUint32(b[at:], xid)
 	return b
@@ -207,10 +198,10 @@ func (s *sealed) seal(p protection, seq uint32, m plain, apart bool, grow int, h
 	_, front, back := p.context.Sizes()
 	switch p.service {
 	case Integrity:
-		b = appendWords(b, uint32(4+size), seq)
+		b = rpcmsg.AppendWords(b, uint32(4+size), seq)
 	case Privacy:
-		b = appendWords(b, uint32(front+4+size+back))
-		b = appendWords(b[:len(b)+front], seq)
+		b = rpcmsg.AppendWords(b, uint32(front+4+size+back))
+		b = rpcmsg.AppendWords(b[:len(b)+front], seq)
 	}
 
 	bodyAt := len(b)

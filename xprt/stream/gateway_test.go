@@ -190,6 +190,28 @@ func TestToRDMAWithNoServer(t *testing.T) {
 	})
 }
 
+func TestToRDMALogsEachWaitingClientOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const clients, calls = 2, 5
+		var log bytes.Buffer
+		g := toRDMA(t, &fabric{Provider: memlink.New(), addr: "192.0.2.1:20049"})
+		g.Config = &xprt.Config{Reconnects: xprt.ReconnectForever}
+		g.Config.Telemetry.Logger = slog.New(slog.NewTextHandler(&log, nil))
+		front := servePipes(t, &stream.Server{Handler: g})
+		for range clients {
+			w := front.dial()
+			for xid := range uint32(calls) {
+				w.put(t, remove(xid))
+			}
+		}
+		time.Sleep(5 * time.Second)
+		synctest.Wait()
+		if n := strings.Count(log.String(), "waiting for the server"); n != clients {
+			t.Errorf("%d warnings for %d clients", n, clients)
+		}
+	})
+}
+
 func TestToRDMALimitsWhatACallAsksFor(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFabric(t)

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/lifecycle"
@@ -149,21 +150,21 @@ func (s *Server) acceptFailed(l net.Listener, err error) error {
 	if errors.Is(err, syscall.EMFILE) {
 		err = fmt.Errorf("%w; the process has reached its %s, so raise that (ulimit -n, or LimitNOFILE in systemd) or lower MaxConns", err, descriptorLimit())
 	}
-	s.config.log.warn("cannot accept", tcp.AddrPort(l.Addr()), err)
+	s.config.log.warn("cannot accept", address.Of(l.Addr()), err)
 	time.Sleep(acceptRetry)
 	return nil
 }
 
 func (s *Server) refuse(conn net.Conn, cause error) {
 	s.counters.refused.Add(1)
-	s.config.log.warn("connection refused", tcp.AddrPort(conn.RemoteAddr()), cause)
+	s.config.log.warn("connection refused", address.Of(conn.RemoteAddr()), cause)
 	_ = conn.Close() // nothing was written
 }
 
 // screen asks Accept about a connection that has a place, and then serves or closes it.
 func (s *Server) screen(conn net.Conn) {
 	cfg := s.config
-	cfg.local, cfg.remote = tcp.AddrPort(conn.LocalAddr()), tcp.AddrPort(conn.RemoteAddr())
+	cfg.local, cfg.remote = address.Of(conn.LocalAddr()), address.Of(conn.RemoteAddr())
 	k := newLink(context.Background(), cfg)
 	defer s.life.Release(k)
 

@@ -48,6 +48,9 @@ type session[T onward] struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
+	// waiting logs that the server is down: once, however many calls wait and retry.
+	waiting sync.Once
+
 	// These are guarded by the table's lock.
 	users   int // the calls that have joined, and one more while the peer is connected
 	attempt *attempt[T]

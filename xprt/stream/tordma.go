@@ -141,7 +141,7 @@ func (g *ToRDMA) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Res
 	defer g.sessions.leave(s)
 	u, err := g.sessions.connect(ctx, s)
 	for err != nil && g.cfg.Reconnects == xprt.ReconnectForever && !x.isNull() && pause(ctx, s.ctx) {
-		g.log.warn("waiting for the server", req.RemoteAddr, err)
+		s.waiting.Do(func() { g.log.warn("waiting for the server", req.RemoteAddr, err) })
 		u, err = g.sessions.connect(ctx, s)
 	}
 	if err == nil {

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -95,7 +96,7 @@ func (g *ToTCP) open(s *session[*link]) (*link, error) {
 		}
 	}
 	k := newLink(s.ctx, linkConfig{
-		handler: s, remote: tcp.AddrPort(conn.RemoteAddr()), log: g.relay.log,
+		handler: s, remote: address.Of(conn.RemoteAddr()), log: g.relay.log,
 		maxCalls: defaultMaxCalls, maxMessage: cmp.Or(max(g.MaxMessage, 0), defaultMaxMessage),
 	})
 	g.relay.sessions.workers.Go(func() {

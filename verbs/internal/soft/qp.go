@@ -201,16 +201,10 @@ func (q *QP) Drain() {
 	q.cq.pending, q.cq.spare, q.lent.done = nil, nil, nil
 }
 
-// Heap is the verbs.Allocator of a provider that can use any memory.
-type Heap struct{}
-
-// Alloc implements verbs.Allocator.
-func (Heap) Alloc(size int) ([]byte, error) {
+// Alloc implements verbs.Allocator for a provider that can use any memory.
+func Alloc(size int) ([]byte, error) {
 	if size < 0 || size > MaxMessage-8 {
 		return nil, invalid("cannot allocate %d bytes", size)
 	}
 	return make([]byte, size, (size+7)&^7), nil
 }
-
-// Free implements verbs.Allocator.
-func (Heap) Free([]byte) {}

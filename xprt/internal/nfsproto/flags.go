@@ -22,15 +22,12 @@ const (
 
 // The bits of ACCESS. The last three are version 4.2's.
 const (
-	AccessRead       = 0x1
-	AccessLookup     = 0x2
-	AccessModify     = 0x4
-	AccessExtend     = 0x8
-	AccessDelete     = 0x10
-	AccessExecute    = 0x20
-	AccessXattrRead  = 0x40
-	AccessXattrWrite = 0x80
-	AccessXattrList  = 0x100
+	AccessRead    = 0x1
+	AccessLookup  = 0x2
+	AccessModify  = 0x4
+	AccessExtend  = 0x8
+	AccessDelete  = 0x10
+	AccessExecute = 0x20
 )
 
 // How far a WRITE's data has got when it is answered (stable_how).
@@ -70,7 +67,6 @@ const (
 const (
 	ExchangeMovedRefer      = 0x1
 	ExchangeMovedMigr       = 0x2
-	ExchangeFenceOps        = 0x4
 	ExchangeBindPrincipal   = 0x100
 	ExchangeNonPNFS         = 0x10000
 	ExchangePNFSMDS         = 0x20000
@@ -90,18 +86,11 @@ const (
 	SessionRDMA     = 0x4
 
 	ChannelFore       = 0x1
-	ChannelBack       = 0x2
 	ChannelForeOrBoth = 0x3
-	ChannelBackOrBoth = 0x7
 )
 
 // The flags in SEQUENCE's result that concern opens and locks.
-const (
-	SeqAllStateRevoked   = 0x8
-	SeqSomeStateRevoked  = 0x10
-	SeqAdminStateRevoked = 0x20
-	SeqReclaimNeeded     = 0x100
-)
+const ()
 
 // The arguments and results of OPEN. The Share bits serve for access and for denial.
 const (
@@ -125,12 +114,9 @@ const (
 	ClaimDelegCurFH   = 5
 	ClaimDelegPrevFH  = 6
 
-	OpenResultPOSIXLocks       = 0x4
-	OpenResultPreserveUnlinked = 0x8
+	OpenResultPOSIXLocks = 0x4
 
 	DelegateNone    = 0
-	DelegateRead    = 1
-	DelegateWrite   = 2
 	DelegateNoneExt = 3
 
 	WhyNotWanted   = 0
@@ -145,7 +131,6 @@ const (
 const (
 	LockRead      = 1
 	LockWrite     = 2
-	LockReadWait  = 3
 	LockWriteWait = 4
 
 	LockToEnd = 1<<64 - 1
@@ -165,7 +150,5 @@ const (
 	ContentData = 0
 	ContentHole = 1
 
-	XattrEither  = 0
-	XattrCreate  = 1
-	XattrReplace = 2
+	XattrEither = 0
 )

@@ -5,12 +5,12 @@ import (
 	"context"
 	"log/slog"
 	"net"
-	"net/netip"
 	"sync/atomic"
 
 	"go.opentelemetry.io/otel/attribute"
 	oteltrace "go.opentelemetry.io/otel/trace"
 
+	"github.com/xprtrdma/xprtrdma/internal/address"
 	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/internal/spans"
 	"github.com/xprtrdma/xprtrdma/trace"
@@ -63,13 +63,7 @@ func (o *Observer) Open(qp verbs.QP, lock Locker, counters *Counters) *Conn {
 // OpenTCP is Open and Connected for a connection that has no work requests.
 // lock may be nil if its calls have Records and no Notes.
 func (o *Observer) OpenTCP(conn net.Conn, lock Locker) *Conn {
-	addrPort := func(addr net.Addr) (ap netip.AddrPort) {
-		if addr != nil {
-			ap, _ = netip.ParseAddrPort(addr.String()) // zero for other networks
-		}
-		return ap
-	}
-	described := &trace.Conn{Provider: "tcp", LocalAddr: addrPort(conn.LocalAddr()), RemoteAddr: addrPort(conn.RemoteAddr())}
+	described := &trace.Conn{Provider: "tcp", LocalAddr: address.Of(conn.LocalAddr()), RemoteAddr: address.Of(conn.RemoteAddr())}
 	c := &Conn{plain: &detail{conn: described}, lock: lock}
 	c.path.counted = countersOfTCP(conn)
 	o.open(c).Connected()

@@ -3,7 +3,6 @@ package tcp
 import (
 	"crypto/tls"
 	"net"
-	"net/netip"
 
 	"github.com/xprtrdma/xprtrdma/internal/reserved"
 	"github.com/xprtrdma/xprtrdma/internal/sock"
@@ -46,12 +45,3 @@ type room []byte
 
 func (r *room) Room() []byte { return *r }
 func (r *room) Park()        {}
-
-// AddrPort returns a stream's address, or zero if it has none of TCP's kind.
-func AddrPort(a net.Addr) netip.AddrPort {
-	if a == nil {
-		return netip.AddrPort{}
-	}
-	ap, _ := netip.ParseAddrPort(a.String())
-	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
-}

@@ -89,9 +89,6 @@ const (
 	ChannelForeOrBoth = 0x3
 )
 
-// The flags in SEQUENCE's result that concern opens and locks.
-const ()
-
 // The arguments and results of OPEN. The Share bits serve for access and for denial.
 const (
 	ShareRead  = 0x1

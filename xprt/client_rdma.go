@@ -206,11 +206,12 @@ func (w *rdmaWire) send(r *rpc) {
 	}
 
 	switch {
-	case r.call.BeforeSend != nil:
 	case rpcrdma.MinHeaderLen+r.size.Call > min(w.inlineSend, cmp.Or(r.offer.BestSend, maxLockedCopy)):
 	case !w.chunks.ReplyFitsInline(r.size, len(r.call.Sinks), r.offer.BestSend):
-	default: // The call is small, and there is nothing to do with the lock dropped.
-		w.postSmall(r)
+	default: // The call is small, so only signing it needs the lock dropped.
+		if r.call.BeforeSend == nil || cc.prepare(r, (*rpc).sign) {
+			w.postSmall(r)
+		}
 		return
 	}
 	h := &r.keep().header

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 
 	"github.com/xprtrdma/xprtrdma/internal/race"
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/budget"
@@ -179,7 +180,9 @@ func (s *serverCall) dispatch(onReader bool) {
 		server.observer.Log(slog.LevelError, "Inline panicked", s.conn.peer(), slog.String("cause", err.Error()))
 		server.workers.Run(s)
 	})
-	if inline && !server.observer.Backlogged() {
+	// Signing or encrypting a long message would hold up the reader for milliseconds.
+	sealed := s.needs.Kinds&(trace.PositionZero|trace.ReplyChunk) != 0 && rpcmsg.FlavorOf(s.req.Msg) == rpcmsg.AuthGSS
+	if inline && !sealed && !server.observer.Backlogged() {
 		s.serve(true)
 	} else if ok {
 		server.workers.Run(s)

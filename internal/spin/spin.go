@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	// limit is the longest poll.
-	limit = 50 * time.Microsecond
+	// limit is the longest poll. It covers a server's time to open and read a small file,
+	// for which half as long gives little more than half the rate.
+	limit = 100 * time.Microsecond
 
 	// maxTries ends a poll when the clock stands still or ticks coarsely, as
 	// in a synctest bubble or on Windows.
@@ -111,7 +112,7 @@ func (p *Policy) Got() {
 		p.backoff /= 2
 	case p.waiting:
 		// A wait that slept includes the wake-up that polling would save.
-		p.short = time.Since(p.start) < 4*limit
+		p.short = time.Since(p.start) < 2*limit
 	}
 	p.waiting = false
 }

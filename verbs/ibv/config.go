@@ -12,7 +12,7 @@ type Config struct {
 	// By default the route to the peer decides.
 	Source netip.Addr
 
-	// NoPolling turns off the bounded busy polling, of about 50 µs, that comes
+	// NoPolling turns off the bounded busy polling, of about 100 µs, that comes
 	// before a sleep while completions follow each other closely.
 	NoPolling bool
 

@@ -41,7 +41,7 @@ type Config struct {
 	CRC bool
 
 	// NoPolling makes a reader sleep as soon as its socket is empty. By default
-	// it polls for up to 50 µs while traffic is brisk and a core is spare.
+	// it polls for up to 100 µs while traffic is brisk and a core is spare.
 	NoPolling bool
 
 	// SocketBuffer is the size in bytes of each socket's send buffer and of its

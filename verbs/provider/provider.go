@@ -28,7 +28,7 @@ type Config struct {
 	// Source is the local address to dial from. By default the route decides.
 	Source netip.Addr
 
-	// NoPolling turns off the busy polling, of up to about 50 µs, that comes
+	// NoPolling turns off the busy polling, of up to about 100 µs, that comes
 	// before a sleep while traffic is brisk.
 	NoPolling bool
 

@@ -42,7 +42,7 @@ type Config struct {
 	ReceiveBuffer int
 
 	// NoPolling makes the socket's reader sleep whenever it has nothing to do.
-	// By default it first polls for up to 50 µs while packets come that fast
+	// By default it first polls for up to 100 µs while packets come that fast
 	// and a core is spare. The first user of an address decides.
 	NoPolling bool
 

@@ -24,7 +24,7 @@ type Config struct {
 	Dir string
 
 	// NoPolling makes an end sleep as soon as its ring is empty or full. By default
-	// it polls for up to 50 µs while traffic is brisk and a core is spare.
+	// it polls for up to 100 µs while traffic is brisk and a core is spare.
 	NoPolling bool
 }
 

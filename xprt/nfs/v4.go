@@ -17,6 +17,9 @@ const (
 
 	// otherOps is the most operations that a COMPOUND has besides a path's LOOKUPs.
 	otherOps = 6
+
+	// These are the size of the READ that prime sends, and the least that calls for it.
+	primingRead, primedFrom = maxBlock + 32<<10, 128 << 10
 )
 
 // begin starts a COMPOUND on the file h, up to the code of its main operation.
@@ -130,7 +133,9 @@ func (c *v4) sizes(ctx context.Context, _, mounted handle) (read, write blockSiz
 	}
 	c.keepLease(a.lease)
 	limits := c.session.Load().limits
-	return within(a.maxRead, limits.MaxResponse), within(a.maxWrite, limits.MaxRequest), nil
+	read = within(a.maxRead, limits.MaxResponse)
+	c.needsPriming.Store(read.most >= primingRead)
+	return read, within(a.maxWrite, limits.MaxRequest), nil
 }
 
 // within returns the sizes for a file system's stated maximum, in a session whose
@@ -329,7 +334,19 @@ func (c *v4) doWithTwo(ctx context.Context, r *request, op uint32) error {
 	return r.result(op)
 }
 
+// prime doubles the rate of large READs from NFS-Ganesha, by one that is larger still and
+// lies far past the file's end, so that it moves no data. In version 4 that server takes an
+// aligned buffer for each READ, which glibc maps and unmaps every time, at the price of
+// a fault for each page, until it has once freed a larger one.
+func (c *v4) prime(ctx context.Context, f fileRef) {
+	const farOffset = 1 << 40
+	_, _, _ = c.read(ctx, f, farOffset, make([]byte, primingRead)) // If it fails, READs are only slower.
+}
+
 func (c *v4) read(ctx context.Context, f fileRef, offset int64, buf []byte) (n int, eof bool, err error) {
+	if len(buf) >= primedFrom && c.needsPriming.Load() && c.needsPriming.Swap(false) {
+		c.prime(ctx, f)
+	}
 	r := c.begin(f.handle, nfsproto.OpRead)
 	defer r.free()
 	r.putState(f.state)

@@ -52,6 +52,9 @@ type v4 struct {
 	// noAnonymous is set once the server has refused to read a file that is not open.
 	noAnonymous atomic.Bool
 
+	// needsPriming is set until the first large READ, if the server takes one of primingRead bytes.
+	needsPriming atomic.Bool
+
 	// active bounds the chores, which renew the lease, settle slots, close files and
 	// replace the session. close ends it, and waits for them.
 	active context.Context
@@ -255,7 +258,7 @@ func (c *v4) newSession(ctx context.Context) (*session, error) {
 		cached += wrapRoom
 	}
 	r.args.Channel(nfsproto.Channel{
-		MaxRequest: maxBlock + overhead, MaxResponse: maxBlock + overhead, MaxCached: cached, MaxOps: wantOps, Slots: wantSlots,
+		MaxRequest: maxBlock + overhead, MaxResponse: primingRead + overhead, MaxCached: cached, MaxOps: wantOps, Slots: wantSlots,
 	})
 	r.args.Channel(nfsproto.Channel{MaxRequest: 4096, MaxResponse: 4096, MaxOps: 2, Slots: 1})
 	r.args.Words(callbackProgram, 1, rpcmsg.AuthNone)

@@ -34,13 +34,16 @@ RELEASE_API := testdata/release-api.zip
 # The breaks of that API for which CHANGELOG.md has an upgrade step, as apidiff words them.
 API_BREAKS := testdata/api-breaks.txt
 
-.PHONY: help build test race standins lint integration interop bench soak fuzz dist api apidiff release-api clean
+.PHONY: help build test race standins lint integration interop bench pgo soak fuzz dist api apidiff release-api clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build bin/rpcping; TAGS=ibv adds real NICs
 	$(GO) build -tags '$(TAGS)' -o bin/ ./cmd/rpcping
+
+# With rpcping's profile, each of these would compile all that rpcping imports a second time.
+test race standins apidiff: export GOFLAGS += -pgo=off
 
 test: ## Run the tests that need only Go
 	CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./...
@@ -74,6 +77,9 @@ interop: ## Run the slow tests against other people's programs (needs root on De
 
 bench: ## Measure against peers, or against another commit; see integration/bench/README.md
 	@cd integration && $(GO) run ./bench $(BENCHFLAGS)
+
+pgo: ## Make the profile that guides rpcping's build anew; it ages as the fast path changes
+	$(GO) test -pgo off -run NONE -bench Profile -benchtime 1x -o /dev/null -cpuprofile cmd/rpcping/default.pgo ./cmd/rpcping
 
 soak: ## Check memory under 20 minutes of load, floods and a storm of connections (needs Linux)
 	@cd integration && $(GO) run ./soak $(SOAKFLAGS)

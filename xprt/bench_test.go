@@ -112,7 +112,7 @@ func benchClientOf(b *testing.B, h xprt.Handler, cfg *xprt.Config) *xprt.Client 
 	if err != nil {
 		b.Fatal(err)
 	}
-	server := &xprt.Server{Handler: h}
+	server := &xprt.Server{Handler: h, InlineSize: 8192} // so that 16 KiB takes a chunk both ways
 	if cfg != nil {
 		server.Telemetry = cfg.Telemetry
 	}

@@ -27,12 +27,13 @@ type Client struct {
 	// open returns a connection with its wire, ready for the Client to adopt.
 	open func(context.Context, *Client) (*clientConn, error)
 
-	addr     string
-	remote   netip.AddrPort // of the first connection
-	cfg      Config
-	observer *observe.Observer
-	rpcs     sync.Pool
-	sleepers sync.Pool // not shared, because a channel cannot leave its testing/synctest bubble
+	addr      string
+	remote    netip.AddrPort // of the first connection
+	cfg       Config
+	longCalls bool // InlineSize is the default, so longCallInline may apply
+	observer  *observe.Observer
+	rpcs      sync.Pool
+	sleepers  sync.Pool // not shared, because a channel cannot leave its testing/synctest bubble
 
 	ctx        context.Context // ends at Close
 	cancel     context.CancelFunc
@@ -63,7 +64,7 @@ func newClient(ctx context.Context, addr string, cfg *Config, role observe.Role,
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{open: open, addr: addr, cfg: settings}
+	c := &Client{open: open, addr: addr, cfg: settings, longCalls: cfg == nil || cfg.InlineSize == 0}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.sleepers.New, c.rpcs.New = newSleeper, func() any { return new(rpc) }
 	c.source.Init(settings.Connections)

@@ -163,12 +163,20 @@ func (w *rdmaWire) handshake(ctx context.Context, qp verbs.QP) (err error) {
 	if err != nil {
 		return err
 	}
-	private := rpcrdma.PrivateData{RemoteInvalidation: w.remoteInv, SendSize: cfg.InlineSize, RecvSize: cfg.InlineSize}
+	private := rpcrdma.PrivateData{RemoteInvalidation: w.remoteInv, SendSize: w.callSize(), RecvSize: cfg.InlineSize}
 	return w.qp.Connect(ctx, verbs.ConnParam{PrivateData: w.trace.AppendOffer(private.Append(nil)), ResponderResources: clientReadDepth, InitiatorDepth: 1})
 }
 
+// callSize returns the longest Send that this end offers to make.
+func (w *rdmaWire) callSize() int {
+	if w.cc.client.longCalls && w.info.Caps.Lends {
+		return longCallInline
+	}
+	return w.cc.client.cfg.InlineSize
+}
+
 func (w *rdmaWire) start() {
-	w.agree(w.cc.client.cfg.InlineSize, w.qp.Info().Peer)
+	w.agree(w.callSize(), w.cc.client.cfg.InlineSize, w.qp.Info().Peer)
 	if w.peerStated { // so later Receives need be no larger than it has said
 		w.receiveSize = max(w.inlineRecv, linuxInline)
 	}

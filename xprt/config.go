@@ -29,8 +29,9 @@ type Config struct {
 	// InlineSize is the longest Send, header included, that this side makes
 	// and takes: a multiple of 1024, up to 262144. A connection uses the smaller
 	// of its two sides' sizes. The default is 8192, which holds a 4 KiB READ or WRITE.
-	// A busy connection on pure-Go RoCE still moves a payload that would take its Send
-	// past one packet in a chunk, which is faster there.
+	// Between two pure-Go ends, the default for calls is 32768, which spares a WRITE the
+	// round trip of a Read chunk. A busy connection on pure-Go RoCE still moves a payload
+	// that would take its Send past one packet in a chunk, which is faster there.
 	InlineSize int
 
 	// MaxMessage is the longest call or reply, payloads included, up to 1 GiB.
@@ -108,7 +109,8 @@ type Config struct {
 const (
 	defaultPort       = "20049"
 	defaultInline     = 8192
-	linuxInline       = 4096 // the default of Linux's client and server
+	longCallInline    = 32768 // the default for calls, where the provider lends Receives
+	linuxInline       = 4096  // the default of Linux's client and server
 	defaultMaxMessage = 16<<20 + 64<<10
 	defaultKeepAlive  = 15 * time.Second
 	maxCredits        = 4096

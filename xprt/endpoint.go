@@ -131,14 +131,14 @@ func (e *endpoint) init(owner endpointOwner, life *connLife, qp verbs.QP, lock o
 	e.inlineSend, e.inlineRecv = rpcrdma.MinInline, rpcrdma.MinInline
 }
 
-// agree sets the inline thresholds from this side's size and the peer's
+// agree sets the inline thresholds from this side's sizes and the peer's
 // private data, which it returns (RFC 8797, 4.2).
-func (e *endpoint) agree(size int, param verbs.ConnParam) rpcrdma.PrivateData {
+func (e *endpoint) agree(send, recv int, param verbs.ConnParam) rpcrdma.PrivateData {
 	peer, stated := rpcrdma.ParsePrivateData(param.PrivateData)
 	e.peerStated = stated
 	e.trace.Agree(param.PrivateData)
 	e.peerReads = param.ResponderResources > 0
-	e.inlineSend, e.inlineRecv = min(size, peer.RecvSize), min(size, peer.SendSize)
+	e.inlineSend, e.inlineRecv = min(send, peer.RecvSize), min(recv, peer.SendSize)
 	return peer
 }
 

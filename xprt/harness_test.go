@@ -146,6 +146,9 @@ func (e *env) serveAt(s *xprt.Server, addr string) (io.Closer, string) {
 	if e.onTCP() {
 		return e.serveTCP(s, addr)
 	}
+	if s.InlineSize == 0 {
+		s.InlineSize = 8192 // for calls too, so that one of a few pages takes a chunk on every provider
+	}
 	l, err := xprt.Listen(e.ctx, e.provider, addr)
 	e.must(err)
 	e.runServer(s, func() error { return s.Serve(l) })

@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -51,7 +52,8 @@ type Server struct {
 	// and its replies grant more as it uses them.
 	Credits int
 
-	// InlineSize is as in [Config]. The default is 8192.
+	// InlineSize is as in [Config]. Inline calls lie outside MemoryBudget, so only 64
+	// connections at a time get the larger default for calls.
 	InlineSize int
 
 	// MaxMessage is the longest call or reply, payloads included, up to 1 GiB.
@@ -103,6 +105,8 @@ type Server struct {
 	mu      sync.Mutex
 	pools   []*bufpool.Pool  // one for each listener, whose providers may differ
 	retired observe.Counters // of connections that are gone
+
+	longCallConns atomic.Int32 // those that take calls of longCallInline
 }
 
 // limits are a Server's settings with their defaults.

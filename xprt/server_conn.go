@@ -20,6 +20,9 @@ import (
 	"github.com/xprtrdma/xprtrdma/xprt/internal/worklock"
 )
 
+// maxLongCallConns bounds the memory that longCallInline adds, to about 200 MiB.
+const maxLongCallConns = 64
+
 // A ServerConn is one client's connection to a Server.
 type ServerConn struct {
 	server  *Server
@@ -81,11 +84,20 @@ func (c *ServerConn) Close() error {
 func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	peer, credits := req.Info(), s.limits.credits
 	c := &ServerConn{server: s, pool: pool, account: s.budget.Open(), reclaimed: make(chan struct{})}
+	c.receiveSize = s.limits.inlineSize
+	if offer, _ := rpcrdma.ParsePrivateData(peer.Peer.PrivateData); s.InlineSize == 0 && offer.SendSize > c.receiveSize {
+		if s.longCallConns.Add(1) > maxLongCallConns {
+			s.longCallConns.Add(-1)
+		} else {
+			defer s.longCallConns.Add(-1)
+			c.receiveSize = longCallInline
+		}
+	}
 	qp, err := req.Open(verbs.QPConfig{
 		SendDepth: 4*credits + 64,
 		RecvDepth: credits + backCredits + spareReceives,
 		Lent:      func(wc *verbs.WC, msg []byte) { c.onReceive(wc, msg, nil) },
-		LentSize:  s.limits.inlineSize,
+		LentSize:  c.receiveSize,
 		NoKeys:    true,
 	})
 	if err != nil {
@@ -112,7 +124,10 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 func (c *ServerConn) handshake(peer verbs.ConnParam) error {
 	s, caps := c.server, c.info.Caps
 	canInvalidate := caps.Ops.Has(verbs.OpSendWithInv) && !s.NoRemoteInvalidation
-	c.remoteInv = c.agree(s.limits.inlineSize, peer).RemoteInvalidation && canInvalidate
+	if !caps.Lends {
+		c.receiveSize = s.limits.inlineSize
+	}
+	c.remoteInv = c.agree(s.limits.inlineSize, c.receiveSize, peer).RemoteInvalidation && canInvalidate
 	if s.life.Enlist(c) != nil {
 		return errServerClosing
 	}
@@ -149,7 +164,7 @@ func (c *ServerConn) openGrant() error {
 	}
 	// Some clients that send no private data keep neither to their grant nor to the
 	// inline size that they are presumed to have, so those get everything at once.
-	c.grant, c.receiveSize = policy.NewGrant(most, c.peerStated && caps.PinsReceives), limits.inlineSize
+	c.grant = policy.NewGrant(most, c.peerStated && caps.PinsReceives)
 	if c.peerStated && !caps.Lends {
 		c.receiveSize = min(limits.inlineSize, max(c.inlineRecv, linuxInline))
 	}

@@ -19,10 +19,38 @@ import (
 
 var scaleCases = []transportCase{
 	{"PageIsInline", testPageIsInline},
+	{"LongCallsAreInline", testLongCallsAreInline},
 	{"PagesUnderLoad", testPagesUnderLoad},
 	{"IdleMemory", testIdleMemory},
 	{"SmallBesideBulk", testSmallBesideBulk},
 	{"CallbacksKeepTheirConnection", testCallbacksKeepTheirConnection},
+}
+
+// By default a server lets 64 connections at a time send longer calls than it sends replies.
+func testLongCallsAreInline(e *env) {
+	if e.onDevice() {
+		e.Skip("a device lends no Receives")
+	}
+	l, addr := e.listen()
+	s := &xprt.Server{Handler: new(testprog.Handler)}
+	e.runServer(s, func() error { return s.Serve(l) })
+	inline := func(cfg *xprt.Config) bool {
+		c := e.dial(addr, cfg)
+		e.call(c, testprog.Echo, 30_000)
+		stats := c.Stats()
+		if stats.WriteChunks != 1 {
+			e.Errorf("the reply took %d chunks", stats.WriteChunks)
+		}
+		return stats.ReadChunks == 0
+	}
+	if inline(&xprt.Config{InlineSize: 8192}) {
+		e.Error("the client's InlineSize was not kept")
+	}
+	for i := range 65 {
+		if got := inline(nil); got != (i < 64) {
+			e.Fatalf("on connection %d the call was inline: %v", i, got)
+		}
+	}
 }
 
 func testPageIsInline(e *env) {

@@ -54,7 +54,7 @@ func TestBenchEveryOp(t *testing.T) {
 		}
 		addr, _ := startServe(t, "--provider", provider)
 		for op, directions := range map[string]int{"null": 0, "read": 1, "write": 1, "echo": 2, "long": 2} {
-			for size, extra := range map[int][]string{0: nil, 9001: {"--async", "--depth", "64"}, 70001: {"--conns", "2", "--depth", "2"}} {
+			for size, extra := range map[int][]string{0: nil, 33001: {"--async", "--depth", "64"}, 70001: {"--conns", "2", "--depth", "2"}} {
 				r := benchJSON(t, addr, append(extra, "--provider", provider, "--op", op, "--size", strconv.Itoa(size), "-c", "70", "--verify")...)
 				moved := int(r.BytesPerS*r.Seconds + 0.5)
 				chunks := uint64(70 * directions * min(size, 1))
@@ -80,7 +80,7 @@ func TestBenchForADuration(t *testing.T) {
 func TestBenchTracesEachCompletion(t *testing.T) {
 	addr, _ := startServe(t, "--provider", "iwarp")
 	path := filepath.Join(t.TempDir(), "client.json")
-	r := benchJSON(t, addr, "--op", "echo", "--size", "8k", "-c", "100", "--depth", "8", "--async", "--trace", path)
+	r := benchJSON(t, addr, "--op", "echo", "--size", "32k", "-c", "100", "--depth", "8", "--async", "--trace", path)
 	if spans := completionSpans(t, path); spans != r.Stats.Completions || spans < 500 {
 		t.Errorf("%d spans for %d completions", spans, r.Stats.Completions)
 	}
@@ -143,6 +143,23 @@ func TestBenchUsage(t *testing.T) {
 		res := rpcping(t, append([]string{"bench", loopback.Addr().String()}, strings.Fields(flags)...)...)
 		if res.status != cli.ExitUsage || !strings.Contains(res.stderr, want) || res.stdout != "" {
 			t.Errorf("%s: %+v", flags, res)
+		}
+	}
+}
+
+// BenchmarkProfile is the load from which 'make pgo' takes the profile that guides the compiler.
+func BenchmarkProfile(b *testing.B) {
+	for _, provider := range []string{"iwarp", "roce", "shm"} {
+		for _, recorder := range []string{"", "--slow 1s"} {
+			common := strings.Fields("--no-polling --provider " + provider + " " + recorder)
+			addr, stop := startServe(b, common...)
+			for _, load := range []string{"null", "null --async", "read --size 4k --async", "write --size 4k", "echo --size 40k --async"} {
+				res := rpcpingContext(b.Context(), append(strings.Fields("bench "+addr+" --depth 32 --duration 500ms --op "+load), common...)...)
+				if res.status != cli.ExitOK {
+					b.Fatalf("%+v", res)
+				}
+			}
+			stop()
 		}
 	}
 }

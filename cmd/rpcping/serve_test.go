@@ -19,7 +19,7 @@ import (
 )
 
 // startServe runs 'rpcping serve' on a loopback address. stop is its Ctrl-C.
-func startServe(t *testing.T, flags ...string) (addr string, stop func() outcome) {
+func startServe(t testing.TB, flags ...string) (addr string, stop func() outcome) {
 	t.Helper()
 	ctx, cancel := context.WithCancel(context.Background())
 	r, w := io.Pipe()

@@ -76,7 +76,7 @@ func TestTraceExportsAndSumsUpCompletionsWithNoCall(t *testing.T) {
 func TestServeMetrics(t *testing.T) {
 	status := netip.AddrPortFrom(loopback.Addr(), 19465).String()
 	addr, _ := startServe(t, "--provider", "iwarp", "--metrics", status)
-	benchJSON(t, addr, "--op", "echo", "--size", "8k", "-c", "20")
+	benchJSON(t, addr, "--op", "echo", "--size", "32k", "-c", "20")
 	get := func(path string) string {
 		resp, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Get("http://" + status + path)
 		if err != nil {

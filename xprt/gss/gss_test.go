@@ -21,6 +21,7 @@ import (
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/race"
@@ -663,4 +664,30 @@ func FuzzChangedMessage(f *testing.F) {
 			t.Errorf("a changed message passes: %v", err)
 		}
 	})
+}
+
+type inlineSite struct{ xprt.Handler }
+
+func (inlineSite) Inline(_, _, _ uint32) bool { return true }
+
+// Each of two long calls waits in its handler for the other, which it could not on the reader.
+func TestLongMessagesAreNotSealedOnTheReader(t *testing.T) {
+	s, meeting := newSite(t, 18), make(chan struct{})
+	c := s.client(t, dialRDMA(t, memlink.New(), inlineSite{xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+		if rpcmsg.MethodOf(req.Msg).Procedure == testprog.Source {
+			select {
+			case meeting <- struct{}{}:
+			case <-meeting:
+			case <-time.After(time.Minute):
+				t.Error("the other call was not served meanwhile")
+			}
+		}
+		s.ServeRPC(ctx, req, resp)
+	})}, xprt.Telemetry{}), "alice", gss.Privacy)
+	echo(t, c)
+	var calls errgroup.Group
+	for range 2 {
+		calls.Go(func() error { return try(t.Context(), c, testprog.Source, 100_000) })
+	}
+	must(0, calls.Wait())
 }

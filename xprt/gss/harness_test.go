@@ -166,7 +166,7 @@ func headerOf(reply []byte) (header rpcmsg.Reply) {
 }
 
 func dialRDMA(t testing.TB, p verbs.Provider, h xprt.Handler, telemetry xprt.Telemetry) *xprt.Client {
-	server := &xprt.Server{Handler: h, Telemetry: telemetry}
+	server := &xprt.Server{Handler: h, InlineSize: 8192, Telemetry: telemetry}
 	l := must(xprt.Listen(t.Context(), p, "127.0.0.1:0"))
 	go func() { _ = server.Serve(l) }()
 	t.Cleanup(func() { server.Close() })

@@ -2,6 +2,7 @@ package stream_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -216,7 +217,7 @@ func newFabric(t testing.TB) *fabric {
 }
 
 func (f *fabric) dial(t testing.TB, cfg *xprt.Config) *xprt.Client {
-	c := must(xprt.Dial(t.Context(), f, f.addr, cfg))
+	c := must(xprt.Dial(t.Context(), f, f.addr, cmp.Or(cfg, &xprt.Config{InlineSize: 8192})))
 	t.Cleanup(func() { c.Close() })
 	return c
 }

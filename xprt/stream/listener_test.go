@@ -99,7 +99,7 @@ func TestConcurrentServerAnswersInAnyOrder(t *testing.T) {
 
 // With one lane and one credit, a leak of either stops the next call.
 func oneOfEach() *stream.Config {
-	return &stream.Config{Binding: nfsbind.New(nil), Lanes: 1, Server: &xprt.Server{Credits: 1, MaxMessage: 1 << 16}}
+	return &stream.Config{Binding: nfsbind.New(nil), Lanes: 1, Server: &xprt.Server{Credits: 1, InlineSize: 8192, MaxMessage: 1 << 16}}
 }
 
 func TestBadCallNeverReachesALane(t *testing.T) {

@@ -158,7 +158,7 @@ func Start(t testing.TB, p verbs.Provider, host netip.Addr, faults Faults) *Serv
 	s.Addr, s.MountPort = rdma.Info().LocalAddr, tcp.Addr().(*net.TCPAddr).AddrPort().Port()
 
 	s.tcp = &cuttableListener{Listener: tcp}
-	s.rdma = &xprt.Server{Handler: drc.New(s, &drc.Config{Filter: changes3})}
+	s.rdma = &xprt.Server{Handler: drc.New(s, &drc.Config{Filter: changes3}), InlineSize: BlockSize} // so that a whole block takes a chunk
 	tcpServer := &stream.Server{Handler: &portCache{handler: s}}
 	if faults.NoCache {
 		s.rdma.Handler, tcpServer.Handler = s, s

@@ -56,7 +56,7 @@ func (e *Env) declareFlags(fs *Flags, c *Command) {
 	if c.Role >= Listens {
 		name := common.Choice("provider", "auto", provider.Names(), "the provider's `NAME`: "+strings.Join(provider.Names(), ", "))
 		credits := common.Count("credits", 0, 1, 4096, "allow `N` calls in flight on a connection (default 128; a server's, 64)")
-		inline := common.Size("inline-size", 0, rpcrdma.MinInline, rpcrdma.MaxInline, "the longest Send in `BYTES`, a multiple of 1k (default 8k)")
+		inline := common.Size("inline-size", 0, rpcrdma.MinInline, rpcrdma.MaxInline, "the longest Send in `BYTES`, a multiple of 1k (default 8k, and 32k for calls between pure-Go ends)")
 		common.StringVar(&e.TraceFile, "trace", "", "write every span to `FILE`, one JSON object a line")
 		slow := common.Duration("slow", 0, time.Nanosecond, "record every call, and trace those that take this `DURATION` or fail")
 		common.BoolVar(&e.propagate, "propagate", false, "make one trace of a call's two ends, if the peer asks for that too")

@@ -3,6 +3,9 @@ GOLANGCI_LINT ?= golangci-lint
 # The linter's cache holds absolute paths, so one that is shared would report on the files of other checkouts.
 export GOLANGCI_LINT_CACHE ?= $(CURDIR)/bin/lint-cache
 
+# With its profile, testing rpcping would compile all that it imports a second time.
+GOTEST := $(GO) test -pgo=off
+
 # How long `make fuzz` gives each target.
 FUZZTIME ?= 10s
 # More flags for go test, such as TESTFLAGS='-run Loss -v'.
@@ -42,20 +45,17 @@ help: ## List these targets
 build: ## Build bin/rpcping; TAGS=ibv adds real NICs
 	$(GO) build -tags '$(TAGS)' -o bin/ ./cmd/rpcping
 
-# With rpcping's profile, each of these would compile all that rpcping imports a second time.
-test race standins apidiff: export GOFLAGS += -pgo=off
-
 test: ## Run the tests that need only Go
-	CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./...
-	cd integration && CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./xdr/...
-	@set -e; for module in $(EXAMPLE_MODULES); do (cd $$module && CGO_ENABLED=0 $(GO) test $(TESTFLAGS) ./...); done
+	CGO_ENABLED=0 $(GOTEST) $(TESTFLAGS) ./...
+	cd integration && CGO_ENABLED=0 $(GOTEST) $(TESTFLAGS) ./xdr/...
+	@set -e; for module in $(EXAMPLE_MODULES); do (cd $$module && CGO_ENABLED=0 $(GOTEST) $(TESTFLAGS) ./...); done
 
 race: ## Run them under the race detector (needs a C compiler)
-	$(GO) test -race $(TESTFLAGS) ./...
+	$(GOTEST) -race $(TESTFLAGS) ./...
 
 standins: ## Test ibv on a stand-in for each card's driver (needs a C compiler and the libibverbs headers)
-	$(GO) test -tags ibv -run StandIn $(TESTFLAGS) ./xprt ./cmd/rpcping/...
-	$(GO) test -race -tags ibv -run StandIn $(TESTFLAGS) ./verbs/ibv
+	$(GOTEST) -tags ibv -run StandIn $(TESTFLAGS) ./xprt ./cmd/rpcping/...
+	$(GOTEST) -race -tags ibv -run StandIn $(TESTFLAGS) ./verbs/ibv
 
 lint: ## Lint every module, and vet for other platforms (needs golangci-lint and the libibverbs headers)
 	$(GOLANGCI_LINT) run ./...
@@ -69,27 +69,27 @@ lint: ## Lint every module, and vet for other platforms (needs golangci-lint and
 # One package at a time: each runs its two guests side by side.
 integration: ## Test against Linux under QEMU (needs root on Debian 12); LAB_KERNEL=6.1 for the older kernel
 	integration/lab/lab build
-	cd integration && $(GO) test -tags lab -count 1 -p 1 -timeout 30m $(TESTFLAGS) $(LAB_PACKAGES)
+	cd integration && $(GOTEST) -tags lab -count 1 -p 1 -timeout 30m $(TESTFLAGS) $(LAB_PACKAGES)
 
 interop: ## Run the slow tests against other people's programs (needs root on Debian 12)
 	integration/lab/lab build
-	cd integration && $(GO) test -tags lab,interop -count 1 -p 1 -timeout 60m $(TESTFLAGS) $(INTEROP_PACKAGES)
+	cd integration && $(GOTEST) -tags lab,interop -count 1 -p 1 -timeout 60m $(TESTFLAGS) $(INTEROP_PACKAGES)
 
 bench: ## Measure against peers, or against another commit; see integration/bench/README.md
 	@cd integration && $(GO) run ./bench $(BENCHFLAGS)
 
 pgo: ## Make the profile that guides rpcping's build anew; it ages as the fast path changes
-	$(GO) test -pgo off -run NONE -bench Profile -benchtime 1x -o /dev/null -cpuprofile cmd/rpcping/default.pgo ./cmd/rpcping
+	$(GOTEST) -run NONE -bench Profile -benchtime 1x -o /dev/null -cpuprofile cmd/rpcping/default.pgo ./cmd/rpcping
 
 soak: ## Check memory under 20 minutes of load, floods and a storm of connections (needs Linux)
 	@cd integration && $(GO) run ./soak $(SOAKFLAGS)
 
 fuzz: ## Run every fuzz target for FUZZTIME
 	@set -e; packages=$$($(GO) list ./...); for p in $$packages; do \
-		tests=$$($(GO) test -list '^Fuzz' $$p) || { echo "$$tests"; exit 1; }; \
+		tests=$$($(GOTEST) -list '^Fuzz' $$p) || { echo "$$tests"; exit 1; }; \
 		for f in $$(echo "$$tests" | grep '^Fuzz'); do \
 			echo "$$p $$f"; \
-			$(GO) test -run '^$$' -fuzz "^$$f\$$" -fuzztime $(FUZZTIME) $$p; \
+			$(GOTEST) -run '^$$' -fuzz "^$$f\$$" -fuzztime $(FUZZTIME) $$p; \
 		done; \
 	done
 
@@ -118,7 +118,7 @@ apidiff: ## Fail if the public API, or rpcping's flags or JSON, break the releas
 	@set -e; broken=$$(CGO_ENABLED=0 $(GO) run $(APIDIFF) -m -incompatible $(RELEASE_API) $$($(GO) list -m) 2>&1) || { echo "$$broken"; exit 1; }; \
 		! echo "$$broken" | grep '^- ' | grep -vxFf $(API_BREAKS)
 	@$(GO) run ./internal/testkit/apilist | diff api.txt - || { echo 'api.txt is out of date: run make api'; exit 1; }
-	$(GO) test -run '^TestReleased' ./cmd/rpcping
+	$(GOTEST) -run '^TestReleased' ./cmd/rpcping
 
 release-api: ## At a release, make its API the one that apidiff holds to
 	CGO_ENABLED=0 GOFLAGS=-trimpath $(GO) run $(APIDIFF) -m -w $(RELEASE_API) $$($(GO) list -m)

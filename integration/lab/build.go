@@ -36,7 +36,7 @@ func build(t testing.TB, dir, cgo string, args ...string) string {
 	t.Helper()
 	once, _ := builds.LoadOrStore(fmt.Sprint(dir, cgo, args), sync.OnceValues(func() (string, error) {
 		program := filepath.Join(os.Getenv(envScratch), fmt.Sprint("bin-", nextID()), filepath.Base(dir))
-		cmd := outside("go", append(args, "-buildvcs=false", "-ldflags=-w", "-o", program)...)
+		cmd := outside("go", append(args, "-buildvcs=false", "-pgo=off", "-ldflags=-w", "-o", program)...)
 		cmd.Dir = filepath.Join(os.Getenv(envRoot), dir)
 		cmd.Env = append(cmd.Environ(), cgo)
 		_, err := output(cmd)

@@ -24,7 +24,7 @@ var sizes = []int{0, 1, 3, 1024, 4096, 8120, 8121, 8132, 8133, 8136, 8137, 8193,
 
 func TestVerify(t *testing.T) {
 	rpcping := filepath.Join(t.TempDir(), "rpcping")
-	build := exec.Command("go", "build", "-o", rpcping, "./cmd/rpcping")
+	build := exec.Command("go", "build", "-pgo=off", "-o", rpcping, "./cmd/rpcping")
 	build.Dir = "../.."
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)

@@ -26,6 +26,11 @@ const (
 	// maxSkip is the most waits that a reader sleeps through before it tries
 	// polling again.
 	maxSkip = 1024
+
+	// forgiven is about how many polls must succeed for each that fails, if polling is to
+	// go on. One that fails may have kept the very goroutine that it waited for from
+	// running, which costs several times what a success saves.
+	forgiven = 6
 )
 
 // pollers counts the readers of this process that are polling.
@@ -70,7 +75,7 @@ func (p *Policy) Again() bool {
 		p.polling = p.admit()
 	} else if p.polling && (p.tries >= maxTries || time.Since(p.start) > limit) {
 		p.stop()
-		p.skip, p.backoff = p.backoff, min(2*p.backoff+1, maxSkip)
+		p.skip, p.backoff = p.backoff, min(2*p.backoff+forgiven, maxSkip)
 	}
 	if p.polling {
 		if p.tries++; !p.Alone || p.tries%yieldEvery == 0 {
@@ -109,7 +114,7 @@ func (p *Policy) Got() {
 	switch {
 	case p.polling:
 		p.stop()
-		p.backoff /= 2
+		p.backoff -= (p.backoff + forgiven - 1) / forgiven
 	case p.waiting:
 		// A wait that slept includes the wake-up that polling would save.
 		p.short = time.Since(p.start) < 2*limit

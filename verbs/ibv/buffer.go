@@ -25,6 +25,10 @@ type hold struct {
 	block *block        // if not nil, buf and reg are this block's
 }
 
+// moveTo is *to = *h. That would read in wide words what has just been written in narrow
+// ones, which stalls the CPU.
+func (h *hold) moveTo(to *hold) { to.buf, to.user, to.reg, to.block = h.buf, h.user, h.reg, h.block }
+
 func (h *hold) sge() C.struct_ibv_sge {
 	sge := C.struct_ibv_sge{addr: C.uint64_t(address(h.buf)), length: C.uint32_t(len(h.buf))}
 	if h.reg != nil {
@@ -57,30 +61,30 @@ const (
 	useKeyedSink // the sink of an iWARP Read, which the peer writes to by key
 )
 
-// hold prepares b, which is not empty, for a request. It drops mu if it has to register.
-func (q *qp) hold(b []byte, u use, n need) (h hold, err error) {
-	h.buf = b
+// hold prepares h.buf, which is not empty, for a request. It drops mu if it has to register.
+func (q *qp) hold(h *hold, u use, n need) (err error) {
+	b := h.buf
 	access := [...]C.uint{useSink: localWrite, useKeyedSink: localWrite | remoteWrite}[u]
 	a := heap.find(b)
 	switch {
 	case u == useInline && a != nil:
-		return h, nil
+		return nil
 	case u == useInline:
 		err = h.substitute()
 	case q.prefersPool(len(b), u, a):
-		err = q.borrow(&h, u == useKeyedSink, n, false)
+		err = q.borrow(h, u == useKeyedSink, n, false)
 	default:
 		if h.reg = q.domain.loose.find(a, access); h.reg != nil {
-			return h, nil
+			return nil
 		}
-		err = q.registerOrCopy(&h, &q.domain.loose, access, n, false)
+		err = q.registerOrCopy(h, &q.domain.loose, access, n, false)
 	}
 	if err != nil {
-		q.letGo(&h)
+		q.letGo(h)
 	} else if h.user != nil && access == 0 {
 		copy(h.buf, b)
 	}
-	return h, err
+	return err
 }
 
 // prefersPool reports whether a request's buffer, which lies in a or outside the

@@ -225,20 +225,28 @@ func (q *qp) reapRecv(wc *C.struct_ibv_wc) {
 		r.hasReceived = true
 		close(q.received)
 	}
-	q.retireRecv(c)
+	q.retireRecv(&c)
 }
 
-func (q *qp) retireRecv(c verbs.WC) {
-	w := q.rq.pop()
+func (q *qp) retireRecv(c *verbs.WC) {
+	w := q.rq.at(q.rq.head)
 	q.letGo(&w.hold)
 	q.complete(w.done, c)
+	*w = recvWQE{}
+	q.rq.head++
 }
 
 // complete queues a completion for deliver.
-func (q *qp) complete(done func(*verbs.WC), c verbs.WC) {
-	if done != nil {
-		q.turn.ready = append(q.turn.ready, completion{done, c})
+func (q *qp) complete(done func(*verbs.WC), c *verbs.WC) {
+	if done == nil {
+		return
 	}
+	t := &q.turn
+	t.ready = append(t.ready, completion{})
+	e := &t.ready[len(t.ready)-1]
+	// The fields go one by one, for the reason that hold.moveTo gives.
+	e.done, e.wc.CID, e.wc.Status, e.wc.Op, e.wc.Flags = done, c.CID, c.Status, c.Op, c.Flags
+	e.wc.Len, e.wc.Imm, e.wc.InvalidatedKey, e.wc.From = c.Len, c.Imm, c.InvalidatedKey, c.From
 }
 
 // retire moves finished requests to the list for deliver, in queue order. Those
@@ -261,7 +269,7 @@ func (q *qp) retire() {
 			c.Flags = verbs.Emulated
 		}
 		if !succeeded || w.flags&verbs.Signaled != 0 {
-			q.complete(w.done, c)
+			q.complete(w.done, &c)
 		}
 		clear(w.sgl)
 		w.done, w.mr, w.to = nil, nil, nil
@@ -269,7 +277,7 @@ func (q *qp) retire() {
 	}
 	for r := &q.rq; q.dead && r.head < r.tail; {
 		w := r.at(r.head)
-		q.retireRecv(verbs.WC{CID: w.cid, Op: verbs.OpRecv, Status: cmp.Or(w.status, verbs.StatusFlushed)})
+		q.retireRecv(&verbs.WC{CID: w.cid, Op: verbs.OpRecv, Status: cmp.Or(w.status, verbs.StatusFlushed)})
 	}
 }
 
@@ -300,11 +308,10 @@ func (q *qp) deliver() {
 		t.ready, t.delivering = slices.Delete(t.ready, 0, started), false
 	}()
 	for i := range ready {
-		c := ready[i]
+		t.current = ready[i].wc
 		if started++; started < len(ready) {
-			c.wc.Flags |= verbs.Followed
+			t.current.Flags |= verbs.Followed
 		}
-		t.current = c.wc
-		c.done(&t.current)
+		ready[i].done(&t.current)
 	}
 }

@@ -248,11 +248,13 @@ func (q *qp) holdBuffers(w *sendWQE) error {
 	}
 	for _, b := range w.sgl {
 		size := min(len(b), cmp.Or(w.piece, len(b)))
-		h, err := q.hold(b[:size], u, n)
-		if err != nil {
+		var h hold
+		h.buf = b[:size]
+		if err := q.hold(&h, u, n); err != nil {
 			return err
 		}
-		w.holds = append(w.holds, h)
+		w.holds = append(w.holds, hold{})
+		h.moveTo(&w.holds[len(w.holds)-1])
 		if w.piece > 0 {
 			w.partial = size < len(b) || len(w.sgl) > 1
 			break

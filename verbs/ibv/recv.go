@@ -55,21 +55,24 @@ func (q *qp) PostRecv(wr *verbs.RecvWR) (bad *verbs.RecvWR, err error) {
 
 func (q *qp) enqueueRecv(wr *verbs.RecvWR) (err error) {
 	r := &q.rq
-	w := recvWQE{done: wr.Done, cid: wr.CID, hold: hold{buf: wr.Buf[:min(len(wr.Buf), math.MaxInt32)]}}
+	var h hold
+	h.buf = wr.Buf[:min(len(wr.Buf), math.MaxInt32)]
 	if len(wr.Buf) > 0 && q.err == nil && q.datagrams == nil {
-		if w.hold, err = q.hold(w.hold.buf, useSink, forMessage); err != nil && q.err == nil {
+		if err = q.hold(&h, useSink, forMessage); err != nil && q.err == nil {
 			return err
 		}
 	}
 	// These come second because hold may have dropped mu.
 	if depth := q.info.Caps.RecvDepth; q.closed || r.tail-r.head >= uint64(depth) {
-		q.letGo(&w.hold)
+		q.letGo(&h)
 		if q.closed {
 			return net.ErrClosed
 		}
 		return fmt.Errorf("%w: %d Receives are outstanding", verbs.ErrQueueFull, depth)
 	}
-	r.push(w)
+	w := r.add()
+	w.done, w.cid = wr.Done, wr.CID
+	h.moveTo(&w.hold)
 	switch {
 	case q.err != nil:
 	case q.datagrams != nil:

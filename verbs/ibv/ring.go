@@ -14,7 +14,10 @@ func (r *ring[T]) len() int { return int(r.tail - r.head) }
 // at returns the place of entry n, which is valid until the next push.
 func (r *ring[T]) at(n uint64) *T { return &r.slots[n&uint64(len(r.slots)-1)] }
 
-func (r *ring[T]) push(v T) {
+func (r *ring[T]) push(v T) { *r.add() = v }
+
+// add returns a new last element, which is zero.
+func (r *ring[T]) add() *T {
 	if r.len() == len(r.slots) {
 		old := *r
 		r.slots = make([]T, max(2*len(old.slots), 8))
@@ -22,8 +25,8 @@ func (r *ring[T]) push(v T) {
 			*r.at(n) = *old.at(n)
 		}
 	}
-	*r.at(r.tail) = v
 	r.tail++
+	return r.at(r.tail - 1)
 }
 
 func (r *ring[T]) pop() (v T) {

@@ -239,7 +239,7 @@ func (q *qp) detach(wr *verbs.SendWR) {
 	if q.err != nil {
 		c.Status = verbs.StatusFlushed
 	}
-	q.complete(wr.Done, c)
+	q.complete(wr.Done, &c)
 	q.wake()
 }
 

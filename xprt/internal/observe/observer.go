@@ -187,7 +187,11 @@ func newObserver(s Settings, src Source) *Observer {
 	if s.Recorder != nil {
 		o.ring, o.slow = (*flight.Ring[trace.Record, trace.Completion])(s.Recorder), s.Recorder.Slow()
 	}
-	o.exports.Handle, o.exports.Handled, o.exports.Gather = o.export, o.checkBacklog, 2*time.Millisecond
+	o.exports.Handle, o.exports.Handled, o.exports.Gather = o.export, o.checkBacklog, 50*time.Millisecond
+	// Each round takes a core from a busy connection, so they are few, unless calls wait for them.
+	if o.settings.Lossless {
+		o.exports.Gather = 2 * time.Millisecond
+	}
 	return o
 }
 

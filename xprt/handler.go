@@ -3,9 +3,16 @@ package xprt
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
+	"io"
+	"log/slog"
+	"math"
+	"net"
 	"net/netip"
 
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/observe"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
@@ -130,6 +137,19 @@ func (r *Request) Payload(offset int) (data []byte, next int, err error) {
 	return r.Msg[next:][:n:n], int(min(int64(next)+padded, int64(len(r.Msg)))), nil
 }
 
+// Reader returns the whole call as one stream, from its XID on, with each of
+// its Payloads and their XDR padding where they belong. It copies nothing
+// beforehand, and is valid as long as the Request's buffers are.
+func (r *Request) Reader() io.Reader {
+	pieces := make(net.Buffers, 0, 1+3*len(r.Payloads))
+	rpcmsg.Pieces(r.Msg, r.Payloads, func(piece []byte) {
+		if len(piece) > 0 {
+			pieces = append(pieces, piece)
+		}
+	})
+	return &pieces
+}
+
 // Alloc returns a zeroed buffer for Msg or a payload, which is given back by itself
 // after Done. It comes from the server's memory budget, and a NIC can send it
 // without registering it. The error matches [ErrTooLarge] if the call offered no
@@ -165,4 +185,25 @@ func (r *Response) Fill(size int, fill func(buf []byte) (n int, err error)) (buf
 
 func noRoom(size int) error {
 	return fmt.Errorf("xprt: %w: the call left no room for %d more bytes of reply", ErrTooLarge, size)
+}
+
+var errHandler = errors.New("the handler failed")
+
+// check returns the length of the whole reply that a handler has made to req. fault is
+// how the handler failed, if it did. After an error the reply is SYSTEM_ERR.
+func (r *Response) check(xid uint32, req *Request, o *observe.Observer, fault error) (size int64, err error) {
+	// A reply that is too long is left to the caller, which on RDMA answers ERR_CHUNK.
+	if size, err = serve.Check(xid, &r.Msg, &r.Payloads, math.MaxInt, fault); err != nil {
+		o.Log(slog.LevelError, "handler failed", slog.String("peer", req.RemoteAddr.String()),
+			slog.Uint64("xid", uint64(xid)), slog.String("cause", err.Error()))
+		err = fmt.Errorf("%w: %w", errHandler, err)
+	}
+	return size, err
+}
+
+// finish tells the handler that its buffers are free. No lock may be held.
+func (r *Response) finish(o *observe.Observer) {
+	if err := serve.Finish(r.Done); err != nil {
+		o.Log(slog.LevelError, "Response.Done panicked", slog.String("cause", err.Error()))
+	}
 }

@@ -161,7 +161,7 @@ func TestReplacedFileKeepsItsACL(t *testing.T) {
 	describe := func(name string) string {
 		value := make([]byte, len(acl))
 		_, err := unix.Getxattr(name, "system.posix_acl_access", value)
-		return fmt.Sprint(shell(t, "stat -c %a "+name), value, err)
+		return fmt.Sprint(shell(t, "stat -c %a "+name), string(value), err)
 	}
 	for _, name := range []string{"listed", "plain"} {
 		want := describe(name)

@@ -234,12 +234,13 @@ func (s *Server) refused(peer verbs.Info, cause error) {
 }
 
 // retire frees the place of a connection that has ended and has no calls left.
-// c is nil if it never opened.
+// c is nil if it was rejected.
 func (s *Server) retire(c *ServerConn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c != nil {
 		s.retired.Add(&c.counters)
+		s.longCallConns.Add(-c.longCalls)
 	}
 	s.life.Release(c)
 }

@@ -31,6 +31,7 @@ type ServerConn struct {
 	account *budget.Account
 
 	reclaimed chan struct{} // see serve.Conn
+	longCalls int32         // 1 if it counts in Server.longCallConns, until its last handler returns
 
 	lastXID    atomic.Uint32   // of its calls on the backchannel
 	handlerCtx context.Context // ctx, for the handlers of calls that are not traced
@@ -86,11 +87,10 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	c := &ServerConn{server: s, pool: pool, account: s.budget.Open(), reclaimed: make(chan struct{})}
 	c.receiveSize = s.limits.inlineSize
 	if offer, _ := rpcrdma.ParsePrivateData(peer.Peer.PrivateData); s.InlineSize == 0 && offer.SendSize > c.receiveSize {
-		if s.longCallConns.Add(1) > maxLongCallConns {
-			s.longCallConns.Add(-1)
+		if s.longCallConns.Add(1) <= maxLongCallConns {
+			c.receiveSize, c.longCalls = longCallInline, 1
 		} else {
-			defer s.longCallConns.Add(-1)
-			c.receiveSize = longCallInline
+			s.longCallConns.Add(-1)
 		}
 	}
 	qp, err := req.Open(verbs.QPConfig{
@@ -102,7 +102,7 @@ func (s *Server) serveConn(req verbs.ConnRequest, pool *bufpool.Pool) {
 	})
 	if err != nil {
 		s.refused(peer, err)
-		s.retire(nil)
+		s.retire(c)
 		return
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())

@@ -61,7 +61,7 @@ func connect(t *testing.T, mux *oncrpc.Mux) (*oncrpc.Client, *xprt.Client) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := &xprt.Server{Handler: mux}
+	server := &xprt.Server{Handler: mux, InlineSize: 8192}
 	go func() { _ = server.Serve(l) }()
 	t.Cleanup(func() { server.Close() })
 	conn, err := xprt.Dial(t.Context(), p, l.Info().LocalAddr.String(), nil)

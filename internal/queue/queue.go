@@ -22,7 +22,7 @@ type Queue[T any] struct {
 	Handled func()
 
 	// Gather is how long the first item waits for company, since starting a
-	// goroutine for each would cost more than handling it.
+	// goroutine for each would cost more than handling it. A crowd does not wait.
 	Gather time.Duration
 
 	// Dropped counts the items that did not fit. Handle may add those that it loses.
@@ -58,6 +58,10 @@ const (
 	// stride is the most items that Handle gets at once.
 	stride = 64
 
+	// crowd is how many items end the wait for company, so that the queue
+	// overflows only if Handle is too slow.
+	crowd = 1024
+
 	// keptItems is the most room that an idle queue holds on to.
 	keptItems = 16 << 10
 )
@@ -77,8 +81,17 @@ func (q *Queue[T]) Put(item T, limit int) bool {
 	q.incoming = append(q.incoming, item)
 	if q.state == idle {
 		q.schedule(q.Gather)
+	} else if q.Len() == crowd {
+		q.hurry()
 	}
 	return true
+}
+
+// hurry ends the wait for company, if the queue is in it.
+func (q *Queue[T]) hurry() {
+	if q.state == gathering && q.timer.Stop() {
+		q.schedule(0)
+	}
 }
 
 func (q *Queue[T]) schedule(after time.Duration) {
@@ -137,7 +150,7 @@ func (q *Queue[T]) rest() {
 	switch left := q.length.Load(); {
 	case left == 0:
 		q.state = idle
-	case len(q.waiters) > 0:
+	case len(q.waiters) > 0, left >= crowd:
 		q.schedule(0)
 	default:
 		q.schedule(q.Gather)
@@ -155,9 +168,7 @@ func (q *Queue[T]) Wait(ctx context.Context, spare int) bool {
 	}
 	w := waiter{q.finished + uint64(left), make(chan struct{})}
 	q.waiters = append(q.waiters, w)
-	if q.state == gathering && q.timer.Stop() {
-		q.schedule(0)
-	}
+	q.hurry()
 	q.mu.Unlock()
 
 	select {

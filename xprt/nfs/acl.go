@@ -50,7 +50,7 @@ func (c *v3) copyACL(ctx context.Context, from, to handle) error {
 	defer get.free()
 	get.args.Word(wholeACL)
 	get.call.MaxReply += maxACL
-	if err := c.do(ctx, get); errors.Is(err, oncrpc.ErrProgUnavail) {
+	if err := c.do(ctx, get); errors.Is(err, oncrpc.ErrProgUnavail) || errors.As(err, new(oncrpc.VersionError)) {
 		return statusNotSupp
 	}
 	get.postOpAttr()

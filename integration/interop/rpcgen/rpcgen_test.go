@@ -143,7 +143,7 @@ func TestAgainstC(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		server := &xprt.Server{Handler: muxes["tags"]}
+		server := &xprt.Server{Handler: muxes["tags"], InlineSize: 8192}
 		defer server.Close()
 		go func() { _ = server.Serve(l) }()
 		const port = 12049 // the lab has a network namespace of its own

@@ -83,8 +83,8 @@ func (c *Copier) takeAttrs(model entry, dst Place, mode fs.FileMode, isSource bo
 	if !hasUser {
 		mode &^= fs.ModeSetuid
 	}
-	if !hasGroup { // The group that it has may do no more than anyone.
-		mode &^= fs.ModeSetgid | 0o070&^(mode<<3)
+	if !hasGroup {
+		mode = withoutGroup(mode) &^ fs.ModeSetgid
 	}
 	if !hasUser || !hasGroup {
 		c.notes.add("owners")
@@ -92,26 +92,27 @@ func (c *Copier) takeAttrs(model entry, dst Place, mode fs.FileMode, isSource bo
 	if model.Mode().Type() == fs.ModeSymlink {
 		return nil
 	}
-	if !isSource {
-		if hasMode, err := c.takeACL(model, dst, mode); hasMode || err != nil {
+	// With these bits clear an ACL grants nothing, and copying it would open the file
+	// to the wrong group for a moment.
+	if !isSource && (hasGroup || mode&0o077 != 0) {
+		switch err := dst.dir.CopyACL(c.ctx, model.name, dst.name); {
+		case errors.Is(err, errors.ErrUnsupported), errors.Is(err, fs.ErrNotExist):
+		case cannotHold(err): // The group's bits may be those of an ACL's most favoured entry.
+			c.notes.add("ACLs")
+			mode = withoutGroup(mode)
+		case err != nil:
 			return dst.failed("set the ACL of", err)
+		default: // Some servers would drop the ACL at a change of mode.
+			if now, err := dst.dir.Lstat(c.ctx, dst.name); err != nil || now.Mode() == mode {
+				return dst.failed("set the ACL of", err)
+			}
 		}
 	}
 	return dst.failed("set the mode of", c.notes.unlessLacking("modes", dst.dir.Chmod(c.ctx, dst.name, mode)))
 }
 
-// takeACL gives dst the ACL of the file beside it that it replaces, and reports whether
-// that has given it mode too. Some servers would drop the ACL at a change of mode.
-func (c *Copier) takeACL(old entry, dst Place, mode fs.FileMode) (hasMode bool, err error) {
-	switch err := dst.dir.CopyACL(c.ctx, old.name, dst.name); {
-	case errors.Is(err, errors.ErrUnsupported), errors.Is(err, fs.ErrNotExist):
-		return false, nil
-	case err != nil:
-		return false, err
-	}
-	now, err := dst.dir.Lstat(c.ctx, dst.name)
-	return err == nil && now.Mode() == mode, err
-}
+// withoutGroup returns mode with the group allowed no more than anyone.
+func withoutGroup(mode fs.FileMode) fs.FileMode { return mode &^ (0o070 &^ (mode << 3)) }
 
 // takeOwner gives dst the user and the group of model, as far as it can. An owner that
 // the server gives only by name cannot be set.

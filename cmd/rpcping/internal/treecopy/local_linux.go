@@ -100,14 +100,12 @@ func (d localDir) SetXattr(_ context.Context, name, attr string, value []byte) e
 }
 
 // CopyACL also takes away an ACL that the file to has from its directory, if the file
-// from has none. It goes by paths, which needs no right to read either file.
-func (d localDir) CopyACL(_ context.Context, from, to string) error {
-	const attr, maxSize = "system.posix_acl_access", 64 << 10
-	acl := make([]byte, maxSize)
-	n, err := unix.Lgetxattr(d.pathOf(from), attr, acl)
+// from has none.
+func (d localDir) CopyACL(ctx context.Context, from, to string) error {
+	const attr = "system.posix_acl_access"
+	acl, err := d.GetXattr(ctx, from, attr)
 	if err != nil && !errors.Is(err, unix.ENODATA) {
 		return err
 	}
-	// An empty value removes the ACL.
-	return unix.Lsetxattr(d.pathOf(to), attr, acl[:max(n, 0)], 0)
+	return d.SetXattr(ctx, to, attr, acl) // An empty value removes the ACL.
 }

@@ -92,6 +92,22 @@ func TestRefusedOwnerGrantsNothingToAnother(t *testing.T) {
 	}
 }
 
+// A listless directory refuses to copy an ACL.
+type listless struct{ dir }
+
+func (listless) CopyACL(context.Context, string, string) error { return fs.ErrPermission }
+
+func TestRefusedACLGrantsNothingToTheGroup(t *testing.T) {
+	t.Chdir(t.TempDir())
+	shell(t, "echo new >src; echo old >dst; chmod 664 dst")
+	dst := Local("dst")
+	dst.dir = listless{dst.dir}
+	_, warnings := copyAll(t, Options{}, Local("src"), dst)
+	if got := shell(t, "echo $(stat -c %a dst; cat dst)"); got != "644 new" || !strings.Contains(warnings, "ACLs of 1 file") {
+		t.Errorf("%s: %s", got, warnings)
+	}
+}
+
 func TestExtendedAttributes(t *testing.T) {
 	t.Chdir(t.TempDir())
 	shell(t, "echo 1 >src; echo 2 >plain")

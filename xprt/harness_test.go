@@ -228,14 +228,7 @@ func (e *env) dial(addr string, cfg *xprt.Config) *xprt.Client {
 
 // verified makes one call of the test program and checks every byte.
 func verified(ctx context.Context, c *xprt.Client, procedure uint32, size int) error {
-	call := testprog.NewCall(procedure, size)
-	call.Verify = true
-	reply, err := c.RoundTrip(ctx, call.Prepare(c.NextXID()))
-	if err != nil {
-		return err
-	}
-	defer reply.Release()
-	return call.Check(reply)
+	return testprog.NewCall(procedure, size).Make(ctx, c)
 }
 
 func (e *env) call(c *xprt.Client, procedure uint32, size int) {

@@ -81,14 +81,7 @@ func (s *site) client(t testing.TB, over xprt.RoundTripper, user string, service
 
 // try makes a call of the test program, and compares its result.
 func try(ctx context.Context, c xprt.RoundTripper, procedure uint32, size int) error {
-	call := testprog.NewCall(procedure, size)
-	call.Verify = true
-	reply, err := c.RoundTrip(ctx, call.Prepare(c.NextXID()))
-	if err != nil {
-		return err
-	}
-	defer reply.Release()
-	return call.Check(reply)
+	return testprog.NewCall(procedure, size).Make(ctx, c)
 }
 
 func echo(t testing.TB, c xprt.RoundTripper) {

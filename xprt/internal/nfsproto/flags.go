@@ -20,7 +20,7 @@ const (
 	TypeFIFO    = 7
 )
 
-// The bits of ACCESS. The last three are version 4.2's.
+// The bits of ACCESS.
 const (
 	AccessRead    = 0x1
 	AccessLookup  = 0x2

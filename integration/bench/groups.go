@@ -211,8 +211,9 @@ func server() group {
 	}}
 }
 
-// million reads as many times from a large tree as from a small one. -details shows
-// the server's memory.
+// million reads each file of a middling tree and of a large one once, to tell the cost
+// of a file's first use from that of the tree's size. The server keeps all of the
+// smallest tree open. -details shows the server's memory.
 func million(short bool) group {
 	files := 1_000_000
 	if short {
@@ -221,9 +222,9 @@ func million(short bool) group {
 	g := group{name: "server", title: "The NFS server with many files", once: true, columns: []contender{
 		onFiles("xprt/nfs to nfsd on iwarp", nfsd("iwarp"), nfsClient("iwarp")),
 	}}
-	for _, among := range []int{1000, files} {
-		w := workload{op: "open", size: smallSize, depth: 16, files: among, count: files}
-		g.rows = append(g.rows, row{fmt.Sprintf("%d small files, 16 at once", among), w})
+	for _, w := range []workload{{files: 1000, count: files / 5}, {files: files / 20, count: files / 20}, {files: files, count: files}} {
+		w.op, w.size, w.depth = "open", smallSize, 16
+		g.rows = append(g.rows, row{fmt.Sprintf("%d reads of %d small files, 16 at once", w.count, w.files), w})
 	}
 	return g
 }

@@ -21,12 +21,13 @@ type DirConfig struct {
 //
 // Handles last through renames and restarts. They are signed, and name nothing
 // outside the directory. With CAP_DAC_READ_SEARCH, and a file system that knfsd could
-// export, the kernel finds a handle's file. Otherwise the Dir remembers where up to
-// 500,000 files are, and searches the tree for any other, as after a restart.
+// export, the kernel finds a handle's file. Otherwise, or when the kernel cannot tell
+// whether that file is still inside, the Dir remembers where up to 500,000 files are,
+// and searches the tree for any other, as after a restart.
 //
 // A file that a local program moves out of the directory goes stale, within a second
-// at most. The one exception is a file whose path the kernel cannot tell, as when it
-// has dropped that from its cache: those who had its handle can then still use it.
+// at most. One that it moves within the directory keeps its handle, unless it moves
+// under each of three searches in a row.
 //
 // File systems that are mounted below the directory are not exported. Their names are
 // listed, but give EACCES.

@@ -1,6 +1,7 @@
 package nfsd
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
@@ -15,6 +16,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -253,13 +255,15 @@ func (f *finder) findByName(ctx context.Context, h Handle, st *unix.Stat_t) (fd 
 	case <-ctx.Done():
 		return -1, ctx.Err()
 	}
-	// A search can miss a file whose directory moves meanwhile, or find one that then moves.
-	const searches = 4
-	found, moves := true, uint64(0)
-	for search := 0; ; search++ {
+	// A search can miss a file that moves meanwhile, or find one that then moves. Clients'
+	// renames are counted, but of a local program's there is only a hint, which a busy
+	// tree always gives. So a file is also taken for gone after several misses in a row.
+	const maxSearches, maxMisses = 4, 3
+	gone, misses, moves := false, 0, uint64(0)
+	for searches := 0; ; searches++ {
 		f.moving.Lock()
 		fd, err = f.recall(h, st)
-		if err == errMisplaced && !found && f.dirMoves.Load() == moves {
+		if err == errMisplaced && gone && f.dirMoves.Load() == moves {
 			f.places.put(inoOf(h), place{})
 			err = unix.ESTALE
 		}
@@ -268,12 +272,18 @@ func (f *finder) findByName(ctx context.Context, h Handle, st *unix.Stat_t) (fd 
 		switch {
 		case err != errMisplaced:
 			return fd, err
-		case search == searches:
+		case searches == maxSearches:
 			return -1, unix.EAGAIN
 		}
-		if found, err = f.search(ctx, f.dir.root, ".", f.dir.rootID.ino, inoOf(h)); err != nil {
+		// The kernel stamps files by a clock that lags behind this one.
+		s := search{places: &f.places, wanted: inoOf(h), since: time.Now().Unix() - 1}
+		if err := s.walk(ctx, f.dir.root, ".", f.dir.rootID.ino); err != nil {
 			return -1, err
 		}
+		if misses++; s.found {
+			misses = 0
+		}
+		gone = !s.found && !s.disturbed || misses >= maxMisses
 	}
 }
 
@@ -331,24 +341,34 @@ func (f *finder) recall(h Handle, st *unix.Stat_t) (fd int, err error) {
 	return -1, err
 }
 
-// search looks for an inode below the directory that has a name in parent, and notes
-// the places on the way to it. Since a restart makes clients ask for many, it also
-// notes the others that it passes, as far as there is room.
-func (f *finder) search(ctx context.Context, parent int, name string, ino, wanted uint64) (found bool, err error) {
+// A search looks for an inode in a tree, and notes the places on the way to it. Since a
+// restart makes clients ask for many, it also notes the others that it passes, as far
+// as there is room.
+type search struct {
+	places *recent[uint64, place]
+	wanted uint64
+	since  int64 // when it began, in seconds
+
+	found     bool
+	disturbed bool // A directory changed after the search began, and before it was left.
+}
+
+// walk searches the directory that has a name in parent.
+func (s *search) walk(ctx context.Context, parent int, name string, ino uint64) error {
 	fd, err := openBelow(parent, name, unix.O_RDONLY|unix.O_DIRECTORY)
 	if noWayThere(err) {
-		return false, nil
+		return nil
 	} else if err != nil {
-		return false, err
+		return err
 	}
 	defer closeAll(fd)
 	var dirs []dirent
 	err = dirents(fd, new(sync.Mutex), 0, func(e dirent) bool {
-		if e.ino == wanted {
-			f.places.put(e.ino, place{ino, e.name})
-			found = true
+		if e.ino == s.wanted {
+			s.places.put(e.ino, place{ino, e.name})
+			s.found = true
 		} else {
-			f.places.offer(e.ino, place{ino, e.name})
+			s.places.offer(e.ino, place{ino, e.name})
 		}
 		if e.format == unix.S_IFDIR || e.format == 0 {
 			dirs = append(dirs, e)
@@ -359,15 +379,16 @@ func (f *finder) search(ctx context.Context, parent int, name string, ino, wante
 		err = nil
 	}
 	for _, dir := range dirs {
-		if found || err != nil || ctx.Err() != nil {
+		if s.found || err != nil || ctx.Err() != nil {
 			break
 		}
-		if found, err = f.search(ctx, fd, dir.name, dir.ino, wanted); found {
-			f.places.put(dir.ino, place{ino, dir.name})
+		if err = s.walk(ctx, fd, dir.name, dir.ino); s.found {
+			s.places.put(dir.ino, place{ino, dir.name})
 		}
 	}
-	if err == nil {
-		err = ctx.Err()
+	var st unix.Stat_t
+	if unix.Fstat(fd, &st) != nil || int64(st.Ctim.Sec) >= s.since {
+		s.disturbed = true
 	}
-	return found, err
+	return cmp.Or(err, ctx.Err())
 }

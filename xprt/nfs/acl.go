@@ -41,12 +41,7 @@ func (root *Root) CopyACL(ctx context.Context, from, to string) error {
 // copyACL does not decode the list, since the end of GETACL's result is the end of
 // SETACL's arguments.
 func (c *v3) copyACL(ctx context.Context, from, to handle) error {
-	begin := func(procedure uint32, h handle) *request {
-		r := c.newRequest(nfsproto.ProgramNFSACL, 3, procedure, c.cred)
-		r.putHandle(h)
-		return r
-	}
-	get := begin(procGetACL, from)
+	get := c.beginIn(nfsproto.ProgramNFSACL, procGetACL, from)
 	defer get.free()
 	get.args.Word(wholeACL)
 	get.call.MaxReply += maxACL
@@ -57,7 +52,7 @@ func (c *v3) copyACL(ctx context.Context, from, to handle) error {
 	if err := get.err(); err != nil {
 		return err
 	}
-	set := begin(procSetACL, to)
+	set := c.beginIn(nfsproto.ProgramNFSACL, procSetACL, to)
 	defer set.free()
 	set.args.Fixed(get.res.Take(int64(get.res.Left())))
 	return c.doChange(ctx, set, fileScope(to))

@@ -36,7 +36,11 @@ type v3 struct {
 
 // begin starts a call. The first argument of each is a handle.
 func (c *v3) begin(procedure uint32, h handle) *request {
-	r := c.newRequest(nfsproto.ProgramNFS, 3, procedure, c.cred)
+	return c.beginIn(nfsproto.ProgramNFS, procedure, h)
+}
+
+func (c *v3) beginIn(program, procedure uint32, h handle) *request {
+	r := c.newRequest(program, 3, procedure, c.cred)
 	r.putHandle(h)
 	return r
 }

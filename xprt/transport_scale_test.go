@@ -53,6 +53,32 @@ func testLongCallsAreInline(e *env) {
 	}
 }
 
+// A handler holds its call's memory, so a connection that has ended counts until that returns.
+func TestLongCallsCountUntilTheirHandlersReturn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		e := &env{T: t, ctx: t.Context(), provider: memlink.New(), host: "127.0.0.1"}
+		release := make(chan struct{})
+		l, addr := e.listen()
+		s := &xprt.Server{Handler: xprt.HandlerFunc(func(context.Context, *xprt.Request, *xprt.Response) { <-release })}
+		e.runServer(s, func() error { return s.Serve(l) })
+		inlineSize := func() int {
+			synctest.Wait()
+			return e.dial(addr, nil).Conns()[0].InlineSend
+		}
+		for range 64 {
+			c := e.dial(addr, noReconnect)
+			e.start(e.ctx, c, testprog.NewCall(testprog.Null, 0).Prepare(c.NextXID()))
+			synctest.Wait()
+			e.must(c.Close())
+		}
+		during := inlineSize()
+		close(release)
+		if after := inlineSize(); during != 8<<10 || after != 32<<10 {
+			t.Errorf("a new connection may send %d bytes while the handlers run, and %d after", during, after)
+		}
+	})
+}
+
 func testPageIsInline(e *env) {
 	c := e.dial(e.serve(&xprt.Server{}), nil)
 	e.call(c, testprog.Source, 4096)

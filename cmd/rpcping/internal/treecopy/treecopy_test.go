@@ -108,6 +108,22 @@ func TestRefusedACLGrantsNothingToTheGroup(t *testing.T) {
 	}
 }
 
+// An ACL would give its entry for the old file's group to the new file's, until the mode
+// is set. No attempt shows as no warning, since this directory would refuse it.
+func TestLostGroupGetsNoACL(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can make a file of another's")
+	}
+	t.Chdir(t.TempDir())
+	shell(t, "echo new >src; echo old >dst; chown :34 dst; chmod 660 dst")
+	dst := Local("dst")
+	dst.dir = listless{ownerless{dst.dir}}
+	_, warnings := copyAll(t, Options{}, Local("src"), dst)
+	if got := shell(t, "echo $(stat -c %a dst; cat dst)"); got != "600 new" || strings.Contains(warnings, "ACLs") {
+		t.Errorf("%s: %s", got, warnings)
+	}
+}
+
 func TestExtendedAttributes(t *testing.T) {
 	t.Chdir(t.TempDir())
 	shell(t, "echo 1 >src; echo 2 >plain")
@@ -184,5 +200,18 @@ func TestReplacedFileKeepsItsACL(t *testing.T) {
 		if _, warnings := copyAll(t, Options{}, Local("src"), Local(name)); describe(name) != want || warnings != "" {
 			t.Errorf("%s has %s, and had %s: %s", name, describe(name), want, warnings)
 		}
+	}
+
+	// Another user may swap a directory for a link while the copy has it open.
+	shell(t, "mkdir sub outside; mv listed sub; touch outside/listed outside/new sub/new; chmod 604 outside/new sub/new")
+	sub, err := Local(".").dir.openDir(t.Context(), "sub", nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer sub.close()
+	shell(t, "mv sub moved; ln -s outside sub")
+	want := describe("outside/new")
+	if err := sub.CopyACL(t.Context(), "listed", "new"); err != nil || describe("moved/new") != describe("moved/listed") || describe("outside/new") != want {
+		t.Errorf("the file inside has %s, and the one outside %s: %v", describe("moved/new"), describe("outside/new"), err)
 	}
 }

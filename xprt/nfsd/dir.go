@@ -26,8 +26,8 @@ type DirConfig struct {
 // and searches the tree for any other, as after a restart.
 //
 // A file that a local program moves out of the directory goes stale, within a second
-// at most. One that it moves within the directory keeps its handle, unless it moves
-// under each of three searches in a row.
+// at most. A file that moves within the directory keeps its handle, but is taken to
+// be stale for a while if it moves under each of three searches in a row.
 //
 // File systems that are mounted below the directory are not exported. Their names are
 // listed, but give EACCES.

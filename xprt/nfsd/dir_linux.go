@@ -85,7 +85,7 @@ func openDir(path, stateDir string) (_ *Dir, err error) {
 	if d.info.Root, err = d.handles.init(d.root, &st, key); err != nil {
 		return nil, err
 	}
-	d.finder.init(d)
+	d.finder.init(d, &statfs)
 	d.info.ChecksCallers, d.info.NeverBlocks = true, d.volatile && d.finder.byKernel
 	return &Dir{Backend: d, closer: d}, nil
 }
@@ -357,6 +357,7 @@ func (d *localDir) lookupParent(ctx context.Context, dir *openNode) (Handle, Att
 	defer closeAll(fd)
 	h, st, err := d.identify(fd, "")
 	if err == nil {
+		d.finder.noteAlive(st.Ino)
 		err = d.finder.checkInside(ctx, h, fd, &st)
 	}
 	if err != nil {
@@ -365,15 +366,19 @@ func (d *localDir) lookupParent(ctx context.Context, dir *openNode) (Handle, Att
 	return h, attrOf(&st), nil
 }
 
+// foreign reports whether a file is a directory of another file system, or of a btrfs
+// subvolume, which has inode numbers of its own without being a mount.
+func (d *localDir) foreign(st *unix.Stat_t) bool { return isDir(st) && idOf(st).dev != d.rootID.dev }
+
 // identify returns the handle of a name in a directory, or of fd itself if the name is empty.
 func (d *localDir) identify(fd int, name string) (h Handle, st unix.Stat_t, err error) {
 	if err := unix.Fstatat(fd, name, &st, statFlags); err != nil {
 		return "", st, err
 	}
-	switch id := idOf(&st); {
-	case id == d.rootID && name == "":
+	switch {
+	case idOf(&st) == d.rootID && name == "":
 		return d.info.Root, st, nil
-	case isDir(&st) && id.dev != d.rootID.dev:
+	case d.foreign(&st):
 		return "", st, unix.EACCES
 	}
 	h, err = d.handles.make(fd, name, &st)
@@ -759,7 +764,7 @@ func (d *localDir) Rename(ctx context.Context, c *Caller, fromDir Handle, from s
 		defer d.finder.moving.RUnlock()
 		err := unix.Renameat(source.fd, from, target.fd, to)
 		if err == nil {
-			d.finder.noteMove(&moved, target.ino, to)
+			d.finder.note(moved.Ino, target.ino, to)
 		}
 		return err
 	}

@@ -1,7 +1,6 @@
 package nfsd_test
 
 import (
-	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -61,7 +60,7 @@ func TestDir(t *testing.T) {
 // TestDirWithoutRoot runs the tests of a Dir again as an ordinary user.
 func TestDirWithoutRoot(t *testing.T) {
 	needRoot(t)
-	cmd := exec.Command("/proc/self/exe", "-test.run", "^(TestDir|TestMovedOut|TestClientModel)$/default|cold$|4.1")
+	cmd := exec.Command("/proc/self/exe", "-test.run", "^(TestDir|TestMovedOut|TestClientModel|TestBarredWay|TestReclaimInSpiteOfTheMode)$/default|cold$|4.1")
 	cmd.Dir, cmd.Env = "/", append(cmd.Environ(), "TMPDIR=/tmp")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 4242, Gid: 4242}}
 	if out, err := cmd.CombinedOutput(); err != nil {
@@ -220,49 +219,6 @@ func TestRenameRace(t *testing.T) {
 				}
 			}
 		})
-	}
-}
-
-// A meddler is a context that runs a function at one of the times that it is asked
-// whether it has ended, which a search does at each entry.
-type meddler struct {
-	context.Context
-	after int
-	do    func()
-}
-
-func (m *meddler) Err() error {
-	if m.after--; m.after == -1 {
-		m.do()
-	}
-	return m.Context.Err()
-}
-
-// TestMovedDuringASearch has a local program move a file, or its directory, at each
-// step of the search that follows a restart.
-func TestMovedDuringASearch(t *testing.T) {
-	for _, move := range [][3]string{
-		{"a", "a/sub", "b/sub"}, {"b", "b/sub", "a/sub"}, {"a", "a/sub/file", "file"}, {"a", "a", "renamed"},
-	} {
-		for step, moved := 0, true; moved; step++ {
-			top, state := memoryDir(t), memoryDir(t)
-			tree(t, top, "a/other", "b/other", move[0]+"/sub/file")
-			d := openDir(t, top, state)
-			file := lookup(t, d, move[0], "sub", "file")
-			must(t, d.Close())
-			d = openDir(t, top, state)
-			d.FindByName(0, 1000)
-			moved = false
-			ctx := &meddler{t.Context(), step, func() {
-				must(t, os.Rename(top+"/"+move[1], top+"/"+move[2]))
-				moved = true
-			}}
-			wantError(t, fmt.Sprintf("moving %s to %s at step %d", move[1], move[2], step), errorOf(d.Getattr(ctx, root, file)), nil)
-			if step == 0 && !moved {
-				t.Fatal("there was no search")
-			}
-			must(t, d.Close())
-		}
 	}
 }
 

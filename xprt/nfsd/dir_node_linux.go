@@ -106,6 +106,9 @@ func (f *openNode) check(ctx context.Context) error {
 	}
 	now := time.Now()
 	if err := f.dir.finder.checkInside(ctx, f.handle, f.fd, &f.st); err != nil {
+		if f.holds.Load() > 0 && unix.Fstat(f.fd, &f.st) == nil && f.st.Nlink == 0 {
+			return nil // It has not left, but has been removed meanwhile.
+		}
 		f.dir.nodes.forget(f.ino)
 		return err
 	}

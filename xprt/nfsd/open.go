@@ -18,6 +18,8 @@ type openArgs struct {
 	verifier uint64
 	change   Change
 	set      proto.Bitmap
+
+	found Handle // the file that the name last led to
 }
 
 func (c *call) openArgs() (args openArgs, st status) {
@@ -65,6 +67,18 @@ func (c *call) open4() status {
 	if st != ok {
 		return st
 	}
+	// If the name has gone to another file before the first could be held, that one is opened.
+	for last := Handle(""); ; last = args.found {
+		if st = c.open(&args); st != proto.ErrStale || args.claim != proto.ClaimNull || args.found == last {
+			return st
+		}
+		if c.ctx.Err() != nil {
+			return proto.ErrDelay
+		}
+	}
+}
+
+func (c *call) open(args *openArgs) (st status) {
 	s, cl, reclaim := c.s.state, c.session.client, args.claim == proto.ClaimPrevious
 	dir, f, created := c.current.handle, c.current.file, false
 	var before uint64
@@ -92,14 +106,22 @@ func (c *call) open4() status {
 	if truncate {
 		needs |= proto.ShareWrite
 	}
-	// Whoever has made a file may use it, whatever its mode, and go on after a restart.
-	// Each READ and WRITE is checked all the same.
-	if ownReclaim := reclaim && c.caller.UID == f.attr.UID; !created && !ownReclaim {
-		if st := c.mayOpen(&f, needs); st != ok {
-			return st
-		}
+	// The hold comes first, so that the check also shows that the file was still there to hold.
+	args.found = f.handle
+	release := c.s.backend.Hold(f.handle)
+	if !created { // Whoever has made a file may use it, whatever its mode.
+		st = c.mayOpen(&f, needs)
 	}
-	id, undo, st := c.grantOpen(f.handle, &args, needs)
+	if st == proto.ErrAccess && reclaim {
+		st = c.mayGoOn(&f, needs)
+	}
+	if st != ok {
+		if release != nil {
+			release()
+		}
+		return st
+	}
+	id, undo, st := c.grantOpen(f.handle, release, args, needs)
 	if st == ok && truncate {
 		if st = c.setattr(&f, Change{Size: args.change.Size}); st != ok {
 			undo()
@@ -156,6 +178,20 @@ func (c *call) mayOpen(f *file, access uint32) status {
 	return ok
 }
 
+// mayGoOn says whether the caller may use a file in spite of its mode, as its owner may.
+// A backend may take others for the owner, as a Dir without root does. It shows that
+// when it is asked to move no bytes.
+func (c *call) mayGoOn(f *file, access uint32) (st status) {
+	switch {
+	case c.caller.UID == f.attr.UID:
+	case access&proto.ShareWrite != 0:
+		_, _, st = c.write(f, 0, nil, proto.Unstable)
+	default:
+		_, _, st = c.read(f, 0, 0, 0)
+	}
+	return st
+}
+
 func (s *state) roomToOpen(cl *client) status {
 	if !s.within("MaxOpens", s.cfg.MaxOpens, s.total.opens+1, cl.opens+1) {
 		return proto.ErrNoSpace
@@ -164,12 +200,12 @@ func (s *state) roomToOpen(cl *client) status {
 }
 
 // grantOpen makes an owner's open of a file, or widens the one that it has. needs is
-// the access that must not be denied by another. undo takes the grant back.
-func (c *call) grantOpen(h Handle, args *openArgs, needs uint32) (id proto.StateID, undo func(), st status) {
+// the access that must not be denied by another. It takes over release, which ends the
+// backend's hold. undo takes the grant back.
+func (c *call) grantOpen(h Handle, release func(), args *openArgs, needs uint32) (id proto.StateID, undo func(), st status) {
 	s, cl := c.s.state, c.session.client
 	var open *holding
 	var access, deny uint32 // as they were
-	release := c.s.backend.Hold(h)
 	st = s.acquire(cl, args.claim == proto.ClaimPrevious, func() status {
 		f := s.files[h]
 		if f == nil {

@@ -28,6 +28,13 @@ func (r *recent[K, V]) put(key K, value V) {
 	r.store(key, value)
 }
 
+func (r *recent[K, V]) delete(key K) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.young, key)
+	delete(r.old, key)
+}
+
 // offer is put for a value that is not worth pushing out another.
 func (r *recent[K, V]) offer(key K, value V) {
 	r.mu.Lock()

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -340,5 +341,49 @@ func TestFreedLocksTakeNoMemory(t *testing.T) {
 		if p.do(proto.OK, file, free); p.srv.LockRoom() > 8 {
 			t.Errorf("there is room for %d locks where none is left", p.srv.LockRoom())
 		}
+	}
+}
+
+// A replacer runs a function just before a file is held.
+type replacer struct {
+	nfsd.Backend
+	replace func()
+}
+
+func (r *replacer) Hold(h nfsd.Handle) func() {
+	r.replace()
+	return r.Backend.Hold(h)
+}
+
+func TestOpenOfANameThatIsBeingReplaced(t *testing.T) {
+	dir, _ := export(t, "file", "new")
+	replace := sync.OnceFunc(func() { must(t, dir.Rename(t.Context(), root, dir.Info().Root, "new", dir.Info().Root, "file")) })
+	p := connect(t, newServer(t, &replacer{dir, replace}, trusting), "c").ready()
+	id := p.do(proto.OK, putRoot, xdr(proto.OpOpen, 0, proto.ShareRead, 0, p.id, "o", proto.OpenNoCreate, proto.ClaimNull, "file")).StateID()
+	file := p.at("file")
+	p.do(proto.OK, putRoot, xdr(proto.OpRemove, "file"))
+	d := p.do(proto.OK, file, readOp(id, 9))
+	if eof, data := d.Word(), d.Opaque(9); eof == 0 || string(data) != "new" {
+		t.Errorf("read %q", data)
+	}
+}
+
+// git writes files that it has made 0444. Without root, they are the server's own.
+func TestReclaimInSpiteOfTheMode(t *testing.T) {
+	dir, _ := export(t)
+	restart := func() *peer {
+		p := connect(t, newServer(t, dir, nil), "c")
+		p.cred.UID, p.cred.GID = 1000, 1000
+		return p
+	}
+	p := restart().ready()
+	p.do(proto.OK, putRoot, xdr(proto.OpOpen, 0, proto.ShareBoth, 0, p.id, "o", proto.OpenCreate, proto.CreateGuarded,
+		proto.BitmapOf(proto.AttrMode), []byte(xdr(0o444)), proto.ClaimNull, "pack"))
+	file := p.at("pack")
+	must(t, p.srv.Close())
+	p = restart()
+	p.reclaim(proto.OK, file)
+	if p.cred.UID++; os.Geteuid() == 0 {
+		p.reclaim(proto.ErrAccess, file)
 	}
 }

@@ -154,7 +154,7 @@ func TestParentWithARemovedOnesNumber(t *testing.T) {
 // TestMisleadingListings restarts on file systems whose listings give other inode
 // numbers than stat does, or the same number for two files.
 func TestMisleadingListings(t *testing.T) {
-	const files = `mkdir -p $d/work $d/.snapshots; echo 1 >$d/work/file;`
+	const files = `mkdir -p $d/.snapshots $d/work; echo 1 >$d/work/file;`
 	for name, script := range map[string]string{
 		"overlay": `d=$1/export;` + files + `mkdir upper work; mount -t overlay -o "lowerdir=$1,upperdir=upper,workdir=work,xino=off" none mnt
 			echo 2 >>mnt/export/work/file`,

@@ -30,7 +30,7 @@ type DirConfig struct {
 // be stale for a while if it moves under each of three searches in a row.
 //
 // File systems that are mounted below the directory are not exported. Their names are
-// listed, but give EACCES.
+// listed, but give EACCES. If its own is read-only when it is opened, so is the Dir.
 type Dir struct {
 	Backend
 	closer io.Closer

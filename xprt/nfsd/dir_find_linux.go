@@ -31,10 +31,16 @@ type finder struct {
 	searching chan struct{} // holds a token while the tree is searched
 
 	// missed has the files that a search did not reach, and when another may be made.
-	missed recent[Handle, time.Time]
+	missed recent[miss, time.Time]
 
 	// A rename shares moving until it has been noted. Whoever has it alone knows of them all.
 	moving sync.RWMutex
+}
+
+// A miss is a file, and the error of recall that a search did not mend.
+type miss struct {
+	file  Handle
+	cause error
 }
 
 // A place is a name in a directory. The zero value says that a client has removed the file.
@@ -155,10 +161,11 @@ var (
 // findByName is find by the file's last known place, or else by a search of the tree.
 func (f *finder) findByName(ctx context.Context, h Handle, st *unix.Stat_t) (fd int, err error) {
 	if fd, err = f.recall(h, st); err != errMisplaced && err != errBlocked {
-		f.missed.delete(h)
+		f.missed.delete(miss{h, errMisplaced})
+		f.missed.delete(miss{h, errBlocked})
 		return fd, err
 	}
-	if until, _ := f.missed.get(h); !time.Now().Before(until) {
+	if until, _ := f.missed.get(miss{h, err}); !time.Now().Before(until) {
 		fd, err = f.findBySearch(ctx, h, st)
 	}
 	switch err {
@@ -188,13 +195,13 @@ func (f *finder) findBySearch(ctx context.Context, h Handle, st *unix.Stat_t) (f
 		f.moving.Lock()
 		fd, err = f.recall(h, st)
 		f.moving.Unlock()
-		until, _ := f.missed.get(h) // Another call may have searched while this one waited.
+		until, _ := f.missed.get(miss{h, err}) // Another call may have searched while this one waited.
 		switch {
 		case err != errMisplaced && err != errBlocked, began.Before(until):
 			return fd, err
 		case gone, err == errBlocked && searches > 0:
 			// A client that keeps asking can keep the server searching a tenth of the time.
-			f.missed.put(h, time.Now().Add(max(trustFor, 9*time.Since(began))))
+			f.missed.put(miss{h, err}, time.Now().Add(max(trustFor, 9*time.Since(began))))
 			return -1, err
 		case searches == maxSearches:
 			return -1, unix.EAGAIN

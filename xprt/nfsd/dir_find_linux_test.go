@@ -122,6 +122,10 @@ func TestBarredWay(t *testing.T) {
 			must(t, os.Chmod(path, 0o755))
 			wantError(t, "the file afterwards", errorOf(d.Getattr(ctx, root, file)), nil)
 		}
+		must(t, os.Chmod(path, 0))
+		wantError(t, "a file that is barred again", errorOf(d.Getattr(ctx, root, file)), syscall.EACCES)
+		must(t, errors.Join(os.Chmod(path, 0o755), os.Rename(path, top+"/moved")))
+		wantError(t, "the file once it has moved", errorOf(d.Getattr(ctx, root, file)), nil)
 		return
 	}
 	for _, flags := range []uintptr{0, syscall.MS_BIND} {

@@ -86,6 +86,7 @@ func openDir(path, stateDir string) (_ *Dir, err error) {
 		return nil, err
 	}
 	d.finder.init(d, &statfs)
+	d.info.ReadOnly = statfs.Flags&unix.ST_RDONLY != 0
 	d.info.ChecksCallers, d.info.NeverBlocks = true, d.volatile && d.finder.byKernel
 	return &Dir{Backend: d, closer: d}, nil
 }
@@ -615,7 +616,14 @@ func (d *localDir) change(f *openNode, writer int, change Change) error {
 			}
 		}
 	}
-	return unix.UtimesNanoAt(d.proc, strconv.Itoa(f.fd), times, 0)
+	err := unix.UtimesNanoAt(d.proc, strconv.Itoa(f.fd), times, 0)
+	if err == unix.EPERM && change.Touch && change.ModTime != nil {
+		// Linux's client asks for this in place of a truncation that changes nothing. One
+		// who may write a file, but does not own it, can set only both times together.
+		times[0] = times[1]
+		err = unix.UtimesNanoAt(d.proc, strconv.Itoa(f.fd), times, 0)
+	}
+	return err
 }
 
 func (d *localDir) Create(ctx context.Context, c *Caller, dir Handle, name string, file NewFile) (Handle, Attr, error) {

@@ -244,6 +244,17 @@ func TestWhatIsNotExported(t *testing.T) {
 	}))
 }
 
+func TestReadOnlyFileSystem(t *testing.T) {
+	top := memoryDir(t)
+	if err := unix.Mount("none", top, "tmpfs", unix.MS_RDONLY, ""); err != nil {
+		t.Skip("cannot mount a file system:", err)
+	}
+	t.Cleanup(func() { must(t, unix.Unmount(top, unix.MNT_DETACH)) })
+	if !openDir(t, top, memoryDir(t)).Info().ReadOnly {
+		t.Error("a client could open a file for writing, and would learn otherwise only at its close")
+	}
+}
+
 // TestStoredHandles holds the formats that clients and the state directory keep.
 func TestStoredHandles(t *testing.T) {
 	key := []byte("0123456789abcdef0123456789abcdef")
@@ -291,6 +302,8 @@ func TestPermissionsAreTheKernels(t *testing.T) {
 	wantError(t, "chown", errorOf(d.Setattr(ctx, ann, file, nfsd.Change{UID: new(uint32(0))})), syscall.EPERM)
 	wantError(t, "setting a time", errorOf(d.Setattr(ctx, member, file, nfsd.Change{ModTime: new(time.Now())})), syscall.EPERM)
 	wantError(t, "touching", errorOf(d.Setattr(ctx, member, file, nfsd.Change{ModTime: new(time.Now()), AccessTime: new(time.Now()), Touch: true})), nil)
+	wantError(t, "touching the time of modification", errorOf(d.Setattr(ctx, member, file, nfsd.Change{ModTime: new(time.Now()), Touch: true})), nil)
+	wantError(t, "touching outside the group", errorOf(d.Setattr(ctx, bob, file, nfsd.Change{ModTime: new(time.Now()), Touch: true})), syscall.EACCES)
 	wantError(t, "removing in a sticky directory", d.Remove(ctx, member, export, "file", false), syscall.EPERM)
 	wantError(t, "making a device", errorOf2(d.Create(ctx, ann, export, "dev", nfsd.NewFile{Mode: fs.ModeDevice, Major: 8})), syscall.EPERM)
 

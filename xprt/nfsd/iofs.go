@@ -243,7 +243,7 @@ func (b *fsBackend) Read(ctx context.Context, _ *Caller, file Handle, offset int
 		}
 		s = &fsStream{file: f, name: name, modTime: a.ModTime}
 	}
-	if err := s.read(buf, offset); err != nil {
+	if err := s.read(buf, offset, a.Size); err != nil {
 		_ = s.file.Close() // It was only read.
 		return ReadResult{}, err
 	}
@@ -266,7 +266,7 @@ const (
 	streamIdle = 5 * time.Second
 )
 
-func (s *fsStream) read(buf []byte, offset int64) (err error) {
+func (s *fsStream) read(buf []byte, offset, size int64) (err error) {
 	if seeker, canSeek := s.file.(io.Seeker); canSeek {
 		_, err = seeker.Seek(offset, io.SeekStart)
 	} else {
@@ -276,6 +276,11 @@ func (s *fsStream) read(buf []byte, offset int64) (err error) {
 		_, err = io.ReadFull(s.file, buf)
 	}
 	s.offset = offset + int64(len(buf))
+	if err == nil && s.offset == size { // An archive checks its sum only when asked for more.
+		if _, err = s.file.Read(make([]byte, 1)); err == io.EOF {
+			err = nil
+		}
+	}
 	return err
 }
 

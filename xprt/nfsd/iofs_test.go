@@ -95,3 +95,18 @@ func lookup(t testing.TB, b nfsd.Backend, names ...string) nfsd.Handle {
 	}
 	return h
 }
+
+func TestDamagedArchive(t *testing.T) {
+	var b bytes.Buffer
+	w := zip.NewWriter(&b)
+	f, err := w.CreateHeader(&zip.FileHeader{Name: "file", Method: zip.Store})
+	must(t, err)
+	_, err = f.Write([]byte("good"))
+	must(t, errors.Join(err, w.Close()))
+	archive, err := zip.NewReader(bytes.NewReader(bytes.Replace(b.Bytes(), []byte("good"), []byte("goof"), 1)), int64(b.Len()))
+	must(t, err)
+	backend := nfsd.FS(archive)
+	if r, err := backend.Read(t.Context(), root, lookup(t, backend, "file"), 0, make([]byte, 9)); !errors.Is(err, zip.ErrChecksum) {
+		t.Errorf("read %q, %v", r.Data, err)
+	}
+}

@@ -182,12 +182,14 @@ func (c *call) mayOpen(f *file, access uint32) status {
 // A backend may take others for the owner, as a Dir without root does. It shows that
 // when it is asked to move no bytes.
 func (c *call) mayGoOn(f *file, access uint32) (st status) {
-	switch {
-	case c.caller.UID == f.attr.UID:
-	case access&proto.ShareWrite != 0:
-		_, _, st = c.write(f, 0, nil, proto.Unstable)
-	default:
+	if c.caller.UID == f.attr.UID {
+		return ok
+	}
+	if access&proto.ShareRead != 0 {
 		_, _, st = c.read(f, 0, 0, 0)
+	}
+	if access&proto.ShareWrite != 0 && st == ok {
+		_, _, st = c.write(f, 0, nil, proto.Unstable)
 	}
 	return st
 }

@@ -370,7 +370,7 @@ func TestOpenOfANameThatIsBeingReplaced(t *testing.T) {
 
 // git writes files that it has made 0444. Without root, they are the server's own.
 func TestReclaimInSpiteOfTheMode(t *testing.T) {
-	dir, _ := export(t)
+	dir, path := export(t)
 	restart := func() *peer {
 		p := connect(t, newServer(t, dir, nil), "c")
 		p.cred.UID, p.cred.GID = 1000, 1000
@@ -384,6 +384,8 @@ func TestReclaimInSpiteOfTheMode(t *testing.T) {
 	p = restart()
 	p.reclaim(proto.OK, file)
 	if p.cred.UID++; os.Geteuid() == 0 {
+		p.reclaim(proto.ErrAccess, file)
+		must(t, os.Chmod(path+"/pack", 0o622))
 		p.reclaim(proto.ErrAccess, file)
 	}
 }

@@ -44,6 +44,9 @@ type file struct {
 	settled chan struct{}
 	cleanup runtime.Cleanup
 
+	// detached says that Close has returned, and its work goes on in the background.
+	detached bool
+
 	// turn guards offset and ahead, and is held for the whole of an operation that uses them.
 	turn   *semaphore.Weighted
 	offset int64
@@ -223,7 +226,8 @@ func (f *file) finish(ctx context.Context) error {
 		err = cmp.Or(err, f.fsys.v4.unlockAll(ctx, f.state))
 	}
 	if err != nil && ctx.Err() != nil && f.background.Err() == nil && f.fsys.caller.background.spawn(func() {
-		_ = f.finish(f.background) // The caller has been told that the data may not be stable.
+		f.detached = true
+		_ = f.finish(f.background) // Unmount reports it.
 	}) {
 		return err
 	}
@@ -235,6 +239,9 @@ func (f *file) finish(ctx context.Context) error {
 		f.fsys.inodes.release(f.inode)
 		f.fsys.mu.Lock()
 		delete(f.fsys.writers, f)
+		if f.detached && f.fsys.unreported == nil {
+			f.fsys.unreported = pathError("close", f.name, err)
+		}
 		f.fsys.mu.Unlock()
 	}
 	if f.state != nil {

@@ -333,3 +333,28 @@ func TestOneBlockAllocatesNothing(t *testing.T) {
 		}
 	})
 }
+
+func TestUnmountReportsACloseThatFailedInTheBackground(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		release := make(chan struct{})
+		r := start(t, version, faults{Before: at("WRITE", 1, func() nfstest.Status { <-release; return nfstest.NoSpace })})
+		fsys := r.mount(t, nfs.Config{})
+		f := create(t, fsys)
+		must(t, errOf(f.Write([]byte("data"))))
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		wantError(t, f.WithContext(ended).Close(), context.Canceled)
+		close(release)
+		wantError(t, fsys.Close(), syscall.ENOSPC)
+	})
+}
+
+func TestDirectAfterAFailedCommit(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		r := start(t, version, faults{Before: at("COMMIT", 1, func() nfstest.Status { return nfstest.IO })})
+		f := open(t, r.mount(t, nfs.Config{}), os.O_WRONLY|os.O_CREATE|nfs.Direct)
+		must(t, errOf(f.Write([]byte("data"))))
+		wantError(t, f.Sync(), syscall.EIO)
+		wantError(t, f.Close(), syscall.EIO)
+	})
+}

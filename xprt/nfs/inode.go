@@ -494,6 +494,17 @@ func (n *inode) commitKept(ctx context.Context) error {
 	}
 }
 
+// commitUnkept makes stable whatever the server has, be it kept or not.
+func (n *inode) commitUnkept(ctx context.Context) {
+	if n.committing.Acquire(ctx, 1) != nil {
+		return
+	}
+	defer n.committing.Release(1)
+	if _, err := n.fsys.proto.commit(ctx, n.handle); isVerdict(err) {
+		n.setSuspect(true)
+	}
+}
+
 func (n *inode) setSuspect(suspect bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -585,23 +596,25 @@ func (fsys *FS) freshen(ctx context.Context, h handle, info *fileInfo, since uin
 	}
 	b := fsys.inodes.bucket(h)
 	n := fsys.inodes.find(b, h)
+	// The end of what is kept is taken before the size is asked for. Meanwhile a commit
+	// may write it again and drop it, and a size from before that would be believed.
+	var end int64
 	if n != nil {
 		if err := n.flush(ctx, false); err != nil {
 			return nil, err
 		}
+		n.mu.Lock()
+		for i := range n.kept {
+			end = max(end, n.kept[i].end())
+		}
+		n.mu.Unlock()
 	}
 	if info == nil || b.changed.Load() > since {
 		if info, err = fsys.proto.getattr(ctx, h); err != nil {
 			return nil, err
 		}
 	}
-	if n == nil {
-		return info, nil
-	}
-	n.mu.Lock()
-	short := n.keptIn(info.size, math.MaxInt64) // The server may have lost some.
-	n.mu.Unlock()
-	if !short {
+	if info.size >= end { // Otherwise the server may have lost some.
 		return info, nil
 	}
 	if err := n.commitKept(ctx); err != nil {

@@ -49,6 +49,9 @@ type FS struct {
 	mu      sync.Mutex
 	closed  bool
 	writers map[*file]struct{} // the open files that Unmount must close
+
+	// unreported is the first failure of a close that went on in the background.
+	unreported error
 }
 
 // A binding is the mounted directory as one version of NFS has it.
@@ -326,7 +329,7 @@ func (fsys *FS) Unmount(ctx context.Context) error {
 	var closing sync.WaitGroup
 	for i, f := range writers {
 		closing.Go(func() {
-			if f.closed.Swap(true) { // Its own Close reports how that ends.
+			if f.closed.Swap(true) { // Its own Close reports how that ends, or else unreported does.
 				errs[i] = pathError("close", f.name, fsys.caller.wait(ctx, f.settled, time.Time{}))
 			} else {
 				errs[i] = pathError("close", f.name, f.finish(ctx))
@@ -334,6 +337,9 @@ func (fsys *FS) Unmount(ctx context.Context) error {
 		})
 	}
 	closing.Wait()
+	fsys.mu.Lock()
+	errs = append(errs, fsys.unreported)
+	fsys.mu.Unlock()
 	// The next mount could not know of a change that is still in doubt.
 	errs = append(errs, pathError("unmount", fsys.caller.dir, fsys.caller.await(ctx, nil)))
 	fsys.disconnect(ctx)

@@ -11,7 +11,7 @@ import (
 	"os"
 	"strings"
 	"sync"
-
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -301,6 +301,59 @@ func TestMountStaysWithItsServer(t *testing.T) {
 			if got, _ := s.File(name); string(got) != name {
 				t.Errorf("the server has %q in %s", got, name)
 			}
+		}
+	})
+}
+
+// The size that the append is told is from before the Sync wrote the lost data again.
+func TestAppendBesideASyncAfterARestart(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		var armed atomic.Bool
+		asked, synced := make(chan struct{}), make(chan struct{})
+		r := start(t, version, faults{After: func(op string, _ int) {
+			if op == "GETATTR" && armed.Swap(false) {
+				close(asked)
+				<-synced
+			}
+		}})
+		f := open(t, r.mount(t, nfs.Config{}), os.O_WRONLY|os.O_CREATE|os.O_APPEND)
+		must(t, errOf(f.Write([]byte("first\n"))))
+		r.Restart()
+		armed.Store(true)
+		wrote := make(chan error)
+		go func() { wrote <- errOf(f.Write([]byte("later\n"))) }()
+		<-asked
+		err := f.Sync()
+		close(synced)
+		must(t, err)
+		must(t, <-wrote)
+		must(t, f.Close())
+		if got, _ := r.File("f"); string(got) != "first\nlater\n" {
+			t.Errorf("the file holds %q", got)
+		}
+	})
+}
+
+// The cancelled append's bytes are not kept, so a restart could leave a hole in their place.
+func TestAppendBehindACancelledOne(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		for _, reopen := range []bool{false, true} {
+			ctx, cancel := context.WithCancel(t.Context())
+			release := make(chan struct{})
+			r := start(t, version, faults{Before: at("WRITE", 2, func() nfstest.Status { cancel(); <-release; return 0 })})
+			fsys := r.mount(t, nfs.Config{})
+			f := open(t, fsys, os.O_WRONLY|os.O_CREATE|os.O_APPEND)
+			must(t, errOf(f.Write([]byte("one\n"))))
+			must(t, f.Sync())
+			wantError(t, errOf(f.WithContext(ctx).Write([]byte("two\n"))), xprt.ErrMayHaveRun)
+			if close(release); reopen {
+				must(t, f.Close())
+				f = open(t, fsys, os.O_WRONLY|os.O_APPEND)
+			}
+			must(t, errOf(f.Write([]byte("three\n"))))
+			r.Restart()
+			must(t, f.Close())
+			r.wantStable(t, "f", []byte("one\ntwo\nthree\n"))
 		}
 	})
 }

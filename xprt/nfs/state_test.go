@@ -3,6 +3,7 @@ package nfs_test
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"runtime"
 	"sync/atomic"
@@ -133,4 +134,14 @@ func TestUnlockOfNothingAfterTheStateIsLost(t *testing.T) {
 	must(t, errors.Join(f.Lock(nfs.Lock{}), f.Unlock(nfs.Lock{})))
 	r.Revoke()
 	must(t, errors.Join(f.Unlock(nfs.Lock{}), f.Lock(nfs.Lock{}), f.Close()))
+}
+
+// The READ that goes with an OPEN is only a head start.
+func TestOpenWhoseReadIsDelayed(t *testing.T) {
+	r := start(t, "4.1", faults{Before: at("READ", 1, func() nfstest.Status { return nfstest.Delay })})
+	r.SetFile("f", []byte("data"))
+	f := open(t, r.mount(t, nfs.Config{}), os.O_RDONLY)
+	if data, err := io.ReadAll(f); string(data) != "data" || err != nil || r.Calls("OPEN") != 1 {
+		t.Errorf("read %q, %v, after %d OPENs", data, err, r.Calls("OPEN"))
+	}
 }

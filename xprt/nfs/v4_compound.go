@@ -22,6 +22,9 @@ type compound struct {
 	// once is the place, counted from 1, of an operation that must not run twice, or 0.
 	once uint32
 
+	// lastOptional says that the reply stands if only the last operation has failed.
+	lastOptional bool
+
 	// state, if set, is the open file whose ID belongs at the offset stateAt.
 	state   *openState
 	stateAt int
@@ -198,6 +201,8 @@ func (c *v4) attempt(ctx context.Context, r *request) (again, err error) {
 			return nil, mayHaveRun(refusal{r.status, nfsproto.NFS4})
 		}
 	case r.once != 0 && r.results > r.once: // The change has been made.
+		return nil, nil
+	case r.lastOptional && r.results == r.ops:
 		return nil, nil
 	case r.status == nfsproto.ErrDelay, r.status == nfsproto.ErrGrace:
 	case r.state != nil && refusesState(r.status):

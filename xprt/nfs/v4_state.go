@@ -143,6 +143,7 @@ func (c *v4) sendOpen(ctx context.Context, st *openState, dir handle, names []st
 		r.putOp(nfsproto.OpRead)
 		r.args.StateID(nfsproto.CurrentStateID)
 		r.expectData(0, how.first)
+		r.lastOptional = true
 	}
 
 	c.arrive(ctx, r, parents)

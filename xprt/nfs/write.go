@@ -11,6 +11,8 @@ import (
 	"os"
 	"sync"
 	"syscall"
+
+	"github.com/xprtrdma/xprtrdma/xprt"
 )
 
 // uncommitted describes a set of WRITEs that the server has not made stable. They
@@ -101,6 +103,9 @@ func (f *file) commitDirect(ctx context.Context) error {
 	f.mu.Unlock()
 
 	lost, err := f.fsys.commit(ctx, f.handle, u)
+	if isVerdict(err) { // The server may have dropped the data, and there is no copy.
+		f.fail(err, 0)
+	}
 	f.leave(uncommitted{some: err != nil, verifier: u.verifier, lost: lost})
 	return err
 }
@@ -212,11 +217,12 @@ func (f *file) write(ctx context.Context, data []byte, mayGather bool) (n int, e
 
 // append sets the file's offset to its end, and writes there. It is not gathered,
 // since another client may append between two writes.
-func (f *file) append(ctx context.Context, data []byte) (int, error) {
+func (f *file) append(ctx context.Context, data []byte) (n int, err error) {
 	if err := f.inode.appending.Acquire(ctx, 1); err != nil {
 		return 0, err
 	}
-	defer f.inode.appending.Release(1)
+	sent := false
+	defer func() { f.endAppend(sent && errors.Is(err, xprt.ErrMayHaveRun)) }()
 	// A change that is in doubt may yet move the end.
 	if err := f.fsys.caller.await(ctx, new(fileScope(f.handle))); err != nil {
 		return 0, err
@@ -224,7 +230,29 @@ func (f *file) append(ctx context.Context, data []byte) (int, error) {
 	if err := f.seek(ctx, 0, io.SeekEnd); err != nil {
 		return 0, err
 	}
+	sent = true
 	return f.writeAt(ctx, data, f.offset)
+}
+
+// endAppend lets the next append begin. One that is in doubt may leave bytes that are
+// neither stable nor kept, which a restart would turn into a hole in front of the next.
+// So those are committed first, even if the file is closed meanwhile.
+func (f *file) endAppend(inDoubt bool) {
+	if !inDoubt {
+		f.inode.appending.Release(1)
+		return
+	}
+	n := f.fsys.inodes.hold(f.fsys, f.handle)
+	commit := func() {
+		if f.fsys.caller.await(f.background, new(fileScope(f.handle))) == nil {
+			n.commitUnkept(f.background)
+		}
+		n.appending.Release(1)
+		f.fsys.inodes.release(n)
+	}
+	if !f.fsys.caller.background.spawn(commit) {
+		commit() // The mount has ended, so it fails at once.
+	}
 }
 
 // ReadFrom writes all of src at the file's offset, and moves the offset. It keeps

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -229,4 +230,50 @@ func TestReadFileOfANameThatIsBeingReplaced(t *testing.T) {
 			t.Errorf("%d bytes: %v", len(got), err)
 		}
 	})
+}
+
+func TestMkdirAllAfterTheHandlesAreForgotten(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		r := start(t, version, faults{Forgetful: true})
+		fsys := r.mount(t, nfs.Config{})
+		r.Restart()
+		must(t, fsys.Mkdir(t.Context(), "plain", 0o755))
+		r.Restart()
+		must(t, fsys.MkdirAll(t.Context(), "a/b", 0o755))
+	})
+}
+
+func TestRemoveAllOfWhatAnotherRemoves(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		var other atomic.Pointer[nfs.FS]
+		r := start(t, version, faults{Before: func(op string, _ int) nfstest.Status {
+			if op == "REMOVE" {
+				if fsys := other.Swap(nil); fsys != nil {
+					if err := fsys.RemoveAll(t.Context(), "d/sub"); err != nil {
+						t.Error(err)
+					}
+				}
+			}
+			return 0
+		}})
+		r.SetFile("d/sub/a", nil)
+		r.SetFile("d/sub/b", nil)
+		fsys := r.mount(t, nfs.Config{})
+		other.Store(r.mount(t, nfs.Config{}))
+		must(t, fsys.RemoveAll(t.Context(), "d"))
+		wantError(t, errOf(fsys.Stat(t.Context(), "d")), fs.ErrNotExist)
+	})
+}
+
+func TestSeekRewindsADirectory(t *testing.T) {
+	r := start(t, "4.1", faults{})
+	r.SetFile("d/a", nil)
+	d, err := r.mount(t, nfs.Config{}).FS(t.Context()).Open("d")
+	must(t, err)
+	for range 2 {
+		if entries, err := d.(fs.ReadDirFile).ReadDir(-1); len(entries) != 1 || err != nil {
+			t.Errorf("listed %v, %v", entries, err)
+		}
+		must(t, errOf(d.(io.Seeker).Seek(0, io.SeekStart)))
+	}
 }

@@ -358,3 +358,19 @@ func TestDirectAfterAFailedCommit(t *testing.T) {
 		wantError(t, f.Close(), syscall.EIO)
 	})
 }
+
+func TestDirectAfterTheCommitOfACancelledAppendFails(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		ctx, cancel := context.WithCancel(t.Context())
+		release := make(chan struct{})
+		stall := at("WRITE", 2, func() nfstest.Status { cancel(); <-release; return 0 })
+		refuse := at("COMMIT", 1, func() nfstest.Status { return nfstest.IO })
+		r := start(t, version, faults{Before: func(op string, n int) nfstest.Status { return max(stall(op, n), refuse(op, n)) }})
+		f := open(t, r.mount(t, nfs.Config{}), os.O_WRONLY|os.O_CREATE|os.O_APPEND|nfs.Direct)
+		must(t, errOf(f.Write([]byte("one\n"))))
+		wantError(t, errOf(f.WithContext(ctx).Write([]byte("two\n"))), xprt.ErrMayHaveRun)
+		close(release)
+		_, _ = f.Write([]byte("three\n")) // It waits for that COMMIT.
+		wantError(t, f.Close(), syscall.EIO)
+	})
+}

@@ -494,17 +494,6 @@ func (n *inode) commitKept(ctx context.Context) error {
 	}
 }
 
-// commitUnkept makes stable whatever the server has, be it kept or not.
-func (n *inode) commitUnkept(ctx context.Context) {
-	if n.committing.Acquire(ctx, 1) != nil {
-		return
-	}
-	defer n.committing.Release(1)
-	if _, err := n.fsys.proto.commit(ctx, n.handle); isVerdict(err) {
-		n.setSuspect(true)
-	}
-}
-
 func (n *inode) setSuspect(suspect bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -199,3 +199,16 @@ func TestUnmountOfAServerThatIsGone(t *testing.T) {
 		close(release)
 	})
 }
+
+func TestRemoveAllOfAnEmptyDirectoryThatCannotBeListed(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		s := startNFSD(t)
+		must(t, os.Chmod(s.dir, 0o777))
+		if os.Getuid() == 0 {
+			version += "&uid=1234&gid=1234"
+		}
+		fsys := s.mount(t, "", version, nfs.Config{})
+		must(t, errors.Join(fsys.Mkdir(t.Context(), "d", 0o755), fsys.Mkdir(t.Context(), "d/shut", 0)))
+		must(t, fsys.RemoveAll(t.Context(), "d"))
+	})
+}

@@ -174,7 +174,11 @@ func (root *Root) MkdirAll(ctx context.Context, name string, perm fs.FileMode) e
 
 // deepest finds the longest start of a path that exists, which must be a directory.
 func (root *Root) deepest(ctx context.Context, parts []string) (dir handle, found int, err error) {
-	dir = *root.top.Load()
+	defer func() {
+		if found == 0 { // A probe may have mounted again.
+			dir = *root.top.Load()
+		}
+	}()
 	probe := func(n int) (missing bool) {
 		h, probeErr := root.directory(ctx, parts[:n])
 		switch {
@@ -247,13 +251,19 @@ func (root *Root) removeTree(ctx context.Context, dir handle, name, fullName str
 	if len(fullName) >= nfsproto.MaxPath {
 		return pathError("remove", fullName, statusNameTooLong)
 	}
+	// After a refusal the directory may be empty all the same, or another may have removed it.
+	var refused error
 	if isDir {
-		if err := root.removeEntries(ctx, dir, name, fullName); err != nil && !errors.Is(err, statusNoEnt) {
+		switch err := root.removeEntries(ctx, dir, name, fullName); {
+		case err == nil, errors.Is(err, statusNoEnt):
+		case isVerdict(err):
+			refused = err
+		default:
 			return err
 		}
 	}
-	if err := root.fsys.proto.remove(ctx, dir, name, isDir); !errors.Is(err, statusNoEnt) {
-		return pathError("remove", fullName, err)
+	if err := root.fsys.proto.remove(ctx, dir, name, isDir); err != nil && !errors.Is(err, statusNoEnt) {
+		return cmp.Or(refused, pathError("remove", fullName, err))
 	}
 	return nil
 }

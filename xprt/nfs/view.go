@@ -115,6 +115,17 @@ type dirFile struct {
 	list    *lister
 }
 
+// Seek starts the listing over, as that of an [os.File] does.
+func (d *dirFile) Seek(offset int64, whence int) (int64, error) {
+	d.listing.Lock()
+	defer d.listing.Unlock()
+	at, err := d.File.Seek(offset, whence)
+	if err == nil && at == 0 && whence == io.SeekStart {
+		d.list = d.list.root.newLister(d.list.name, d.handle)
+	}
+	return at, err
+}
+
 func (d *dirFile) ReadDir(n int) ([]fs.DirEntry, error) {
 	d.listing.Lock()
 	defer d.listing.Unlock()

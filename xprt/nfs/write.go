@@ -245,13 +245,27 @@ func (f *file) endAppend(inDoubt bool) {
 	n := f.fsys.inodes.hold(f.fsys, f.handle)
 	commit := func() {
 		if f.fsys.caller.await(f.background, new(fileScope(f.handle))) == nil {
-			n.commitUnkept(f.background)
+			f.commitUnkept()
 		}
 		n.appending.Release(1)
 		f.fsys.inodes.release(n)
 	}
 	if !f.fsys.caller.background.spawn(commit) {
 		commit() // The mount has ended, so it fails at once.
+	}
+}
+
+// commitUnkept makes stable whatever the server has of the file, be it kept or not.
+func (f *file) commitUnkept() {
+	if f.inode.committing.Acquire(f.background, 1) != nil {
+		return
+	}
+	defer f.inode.committing.Release(1)
+	if _, err := f.fsys.proto.commit(f.background, f.handle); isVerdict(err) {
+		f.inode.setSuspect(true)
+		if f.flag&Direct != 0 { // It has no copy to write again.
+			f.fail(fmt.Errorf("COMMIT: %w", err), 0)
+		}
 	}
 }
 

@@ -356,3 +356,63 @@ func TestNFSMkdirRmDf(t *testing.T) {
 		nfs("df @:/ --json").want(t, cli.ExitOK, `"total":`+shell(t, "echo $(($(stat -f -c '%b * %S' .)))")+",")
 	}
 }
+
+func TestCopyOfNamedEnds(t *testing.T) {
+	for name, test := range map[string]func(*testing.T, func(string) outcome){
+		"link over link": func(t *testing.T, nfs func(string) outcome) {
+			shell(t, "ln -s f e/latest; echo mine >v1; ln -s v1 latest")
+			for _, line := range []string{"-r @:/latest .", "--preserve @:/latest latest"} {
+				nfs("nfs get "+line).want(t, cli.ExitOK)
+				wantShell(t, "cat v1; readlink latest", "mine f")
+			}
+		},
+		"pipe with preserve": func(t *testing.T, nfs func(string) outcome) {
+			r, w, err := os.Pipe()
+			nfstest.Must(t, err)
+			defer r.Close()
+			fmt.Fprint(w, "piped")
+			w.Close()
+			nfs(fmt.Sprintf("nfs put --preserve /dev/fd/%d @:/f", r.Fd())).want(t, cli.ExitOK)
+			wantShell(t, "test ! -L e/f; cat e/f", "piped")
+		},
+		"stdout by name": func(t *testing.T, nfs func(string) outcome) {
+			if res := nfs("nfs get @:/f /dev/stdout"); res != (outcome{stdout: "new\n"}) {
+				t.Errorf("%+v", res)
+			}
+		},
+		"parent of a link": func(t *testing.T, nfs func(string) outcome) {
+			shell(t, "mkdir -p real/sub; ln -s real/sub link; echo mine >f")
+			nfs("nfs get --preserve @:/f link/..").want(t, cli.ExitOK)
+			wantShell(t, "cat f real/f", "mine new")
+		},
+		"new directory with a slash": func(t *testing.T, nfs func(string) outcome) {
+			nfs("nfs get -r --preserve @:/ new/").want(t, cli.ExitOK)
+		},
+		"exclude and dot-dot": func(t *testing.T, nfs func(string) outcome) {
+			shell(t, "mkdir -p p/sub; echo 1 >p/g")
+			nfs("nfs put -r --exclude .* p/sub/.. @:/p").want(t, cli.ExitOK, "1 file")
+		},
+		"contents of several directories": func(t *testing.T, nfs func(string) outcome) {
+			shell(t, "mkdir a b back; echo a >a/1; echo b >b/2; echo other >1")
+			nfs("nfs put -r a/. b/. @:/").want(t, cli.ExitOK, "2 files")
+			for _, line := range []string{"put -r a/. 1 @:/", "put -r a/1 1 @:/", "get -r @:/. @:/1 back", "get -r @:/1 @:/. back/"} {
+				if res := nfs("nfs " + line); res.status == cli.ExitOK || !strings.Contains(res.stderr, "/1 already") {
+					t.Errorf("%s: %+v", line, res)
+				}
+			}
+			wantShell(t, "cat e/1 e/2 back/1", "a b a")
+		},
+		"update and hard links": func(t *testing.T, nfs func(string) outcome) {
+			shell(t, "echo AAAA >a; touch -d 2001-01-01 a; ln a b; echo BBBB >e/a")
+			nfs("nfs put --preserve --update a b @:/").want(t, cli.ExitOK)
+			wantShell(t, "cat e/a e/b", "BBBB AAAA")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Chdir(t.TempDir())
+			shell(t, "mkdir e; echo new >e/f")
+			_, nfs := serveDir(t, "e", "--no-root-squash")
+			test(t, nfs)
+		})
+	}
+}

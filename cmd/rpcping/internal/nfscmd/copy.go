@@ -70,10 +70,29 @@ func isDir(local string) bool {
 	return err == nil && info.IsDir()
 }
 
-// isStream reports whether a local file is a pipe or a device, which is used as it is.
-func isStream(local string) bool {
-	info, err := os.Stat(local)
-	return local == "-" || err == nil && !info.IsDir() && !info.Mode().IsRegular()
+// isStream reports whether a local file is a pipe or a device that is to be read or written.
+// With --preserve it is a special file to copy, unless a link names it, as /dev/stdin does.
+func (r *run) isStream(local string) bool {
+	if local == "-" {
+		return true
+	}
+	if info, err := os.Stat(local); err != nil || info.IsDir() || info.Mode().IsRegular() {
+		return false
+	}
+	_, notLink := os.Readlink(local)
+	return !r.options.Preserve || notLink == nil
+}
+
+// within is [filepath.Join] without its cleaning, since only the system knows where
+// "link/.." leads.
+func within(dir, name string) string {
+	switch {
+	case name == ".":
+		return dir
+	case dir == ".":
+		return name
+	}
+	return strings.TrimRight(filepath.ToSlash(dir), "/") + "/" + name
 }
 
 func (r *run) put(ctx context.Context, args []string) error {
@@ -112,7 +131,7 @@ func (r *run) put(ctx context.Context, args []string) error {
 			}
 			pairs = append(pairs, p)
 		}
-		if len(sources) == 1 && isStream(first) && (first == "-" || !r.options.Preserve) {
+		if len(sources) == 1 && r.isStream(first) {
 			return r.copy(ctx, pairs, dst.shown, func(c *treecopy.Copier) error { return putStream(ctx, c, first, pairs[0].dst) })
 		}
 		return r.copy(ctx, pairs, dst.shown, nil)
@@ -144,6 +163,9 @@ func (r *run) get(ctx context.Context, args []string) error {
 	names, local, err := splitArgs(args, "ADDR:/EXPORT/NAME", "FILE")
 	if err != nil {
 		return err
+	}
+	if local == "/dev/stdout" || local == "/dev/fd/1" { // No summary may follow the data there.
+		local = "-"
 	}
 	sources, err := r.parseEnd(local, names...)
 	toDir := local != "-" && isDir(local)
@@ -179,11 +201,11 @@ func (r *run) get(ctx context.Context, args []string) error {
 			}
 			to := local
 			if toDir || name != "." && os.IsPathSeparator(local[len(local)-1]) {
-				to = filepath.Join(local, filepath.Base(nameInside(src.path)))
+				to = within(local, filepath.Base(nameInside(src.path)))
 			}
 			pairs = append(pairs, pair{treecopy.Remote(m, name, src.shown), treecopy.Local(to), name == "." && !toDir})
 		}
-		if len(pairs) == 1 && isStream(pairs[0].dst.String()) && (local == "-" || !toDir && !r.options.Preserve) {
+		if len(pairs) == 1 && !toDir && r.isStream(pairs[0].dst.String()) {
 			return r.copy(ctx, pairs, local, func(c *treecopy.Copier) error { return r.getStream(c, pairs[0].src, local) })
 		}
 		return cmp.Or(r.copy(ctx, pairs, local, nil), unmounted)
@@ -205,18 +227,15 @@ func (r *run) getStream(c *treecopy.Copier, src treecopy.Place, name string) err
 // If stream is not nil, it does the copying.
 func (r *run) copy(ctx context.Context, pairs []pair, dst string, stream func(*treecopy.Copier) error) error {
 	r.options.Warn = func(err error) { r.Warnf("%v", r.Explain(err)) }
+	if len(pairs) > 1 {
+		r.options.SharedDir = dst
+	}
 	c := treecopy.New(ctx, r.options)
 	stopProgress := r.showProgress(c, pairs)
 	if stream != nil {
 		c.Fail(stream(c))
 	} else {
-		taken := map[string]treecopy.Place{}
 		for _, p := range pairs {
-			if other, ok := taken[p.dst.String()]; ok {
-				c.Fail(fmt.Errorf("cannot copy %v: %v goes to %v already", p.src, other, p.dst))
-				continue
-			}
-			taken[p.dst.String()] = p.src
 			c.Copy(p.src, p.dst)
 		}
 	}

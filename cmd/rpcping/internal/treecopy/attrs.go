@@ -235,8 +235,8 @@ func (c *Copier) firstNameOf(src entry) (first *firstName, isFirst bool) {
 	return c.links[id], true
 }
 
-func (f *firstName) finish(dst Place, err error) {
-	if err == nil {
+func (f *firstName) finish(dst Place, isCopy bool) {
+	if isCopy {
 		f.at = dst.dir.locate(dst.name)
 	}
 	close(f.done)

@@ -3,11 +3,13 @@ package treecopy
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"io/fs"
 	"iter"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
@@ -16,11 +18,18 @@ import (
 // Local returns the place of a path on this host. If that is a symbolic link, the
 // place is where it leads.
 func Local(name string) Place {
-	p := Place{localDir{files: anywhere{}}, name, filepath.ToSlash(name)}
+	p := Place{dir: localDir{files: anywhere{}}, name: name, shown: filepath.ToSlash(name), typed: name}
+	// Later steps split and clean the path, which is safe only without "link/.." or a last slash.
+	parent, base := filepath.Split(strings.TrimRight(p.shown, "/"))
+	if parent, err := filepath.EvalSymlinks(cmp.Or(parent, ".")); err == nil && base != "" {
+		p.typed = filepath.Join(parent, base)
+	}
 	if target, err := filepath.EvalSymlinks(name); err == nil {
 		p.name = target
+	} else if errors.Is(err, fs.ErrNotExist) {
+		p.name = p.typed
 	}
-	p.name = filepath.ToSlash(p.name)
+	p.name, p.typed = filepath.ToSlash(p.name), filepath.ToSlash(p.typed)
 	return p
 }
 

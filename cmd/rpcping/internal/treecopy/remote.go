@@ -25,7 +25,7 @@ type Mount struct {
 
 // Remote returns the place of a name in m, which messages call shown.
 func Remote(m *Mount, name, shown string) Place {
-	return Place{remoteDir{m.Root, m, "."}, name, shown}
+	return Place{dir: remoteDir{m.Root, m, "."}, name: name, shown: shown}
 }
 
 // A remoteDir is a directory of a server. It holds the directory's handle, so an entry

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"iter"
 	"path"
+	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
@@ -37,7 +38,10 @@ func (c *Copier) Copy(src, dst Place) {
 		c.Fail(src.failed("read", err))
 		return
 	}
-	if top := path.Base(src.shown); top == "." || !c.Exclude.match([]string{top}, from.IsDir()) {
+	if !from.IsDir() && !from.Mode().IsRegular() && dst.typed != "" {
+		dst.name = dst.typed // A link replaces a link, and never what that leads to.
+	}
+	if top := path.Base(src.shown); top == "." || top == ".." || !c.Exclude.match([]string{top}, from.IsDir()) {
 		(&walk{Copier: c, parts: []string{top}}).copy(from, dst, false, &c.pending)
 	}
 }
@@ -56,6 +60,10 @@ type walk struct {
 // copy copies one entry, and adds to group what it leaves running. isNew says that
 // this copy has made the directory of dst, which saves looking there.
 func (w *walk) copy(src entry, dst Place, isNew bool, group *sync.WaitGroup) {
+	if err := w.claim(src.Place, dst); err != nil {
+		w.Fail(err)
+		return
+	}
 	isTop := len(w.parts) == 1
 	findOld := func() (old entry, err error) {
 		if isNew {
@@ -87,10 +95,28 @@ func (w *walk) copy(src entry, dst Place, isNew bool, group *sync.WaitGroup) {
 			err = w.copyLeaf(src, old, first, isFirst)
 		}
 		if isFirst {
-			first.finish(dst, err)
+			// A newer file that --update has kept may have other contents than the source.
+			isOther := w.Update && isCurrent(src, old) && !old.ModTime().Equal(src.ModTime())
+			first.finish(dst, err == nil && !isOther)
 		}
 		return err
 	})
+}
+
+// claim fails if dst is a name in SharedDir that another source has taken.
+func (w *walk) claim(src, dst Place) error {
+	if w.SharedDir == "" {
+		return nil
+	}
+	name, dir := path.Clean(dst.shown), path.Clean(filepath.ToSlash(w.SharedDir))
+	if name == dir || path.Dir(name) != dir {
+		return nil
+	}
+	if other, ok := w.taken[name]; ok {
+		return fmt.Errorf("cannot copy %v: %v goes to %v already", src, other, dst)
+	}
+	w.taken[name] = src.shown
+	return nil
 }
 
 // copyDir copies a directory. old is what was at the destination.

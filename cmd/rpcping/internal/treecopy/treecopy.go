@@ -101,13 +101,14 @@ type Place struct {
 	dir   dir
 	name  string
 	shown string // as the user would write it
+	typed string // the name before Local followed its last link; empty for other places
 }
 
 func (p Place) String() string { return p.shown }
 
 // in returns the place of a name in d, which is the directory at p.
 func (p Place) in(d dir, name string) Place {
-	return Place{d, name, strings.TrimSuffix(p.shown, "/") + "/" + name}
+	return Place{dir: d, name: name, shown: strings.TrimSuffix(p.shown, "/") + "/" + name}
 }
 
 // failed says what could not be done with the place, if err is not nil.
@@ -173,6 +174,10 @@ type Options struct {
 
 	Exclude Patterns
 
+	// SharedDir is the directory, as it is shown, into which several sources go, if there
+	// is one. Only the first entry that would get a name there is copied.
+	SharedDir string
+
 	// Warn gets each failure and note. It may be called from several goroutines at once.
 	Warn func(error)
 }
@@ -194,6 +199,7 @@ type Copier struct {
 	room    *semaphore.Weighted
 	pending sync.WaitGroup
 	links   map[fileID]*firstName
+	taken   map[string]string // the source of each name in SharedDir
 	notes   notes
 }
 
@@ -204,6 +210,7 @@ func New(ctx context.Context, opts Options) *Copier {
 		hidden:  ".rpcping-" + rand.Text()[:8] + "-",
 		room:    semaphore.NewWeighted(filesAtOnce),
 		links:   map[fileID]*firstName{},
+		taken:   map[string]string{},
 	}
 	c.ctx, c.stop = context.WithCancelCause(ctx)
 	return c

@@ -262,8 +262,8 @@ func (c *Cache) finish(e *entry) {
 	defer c.mu.Unlock()
 	if e.running.done != nil {
 		close(e.running.done)
-	} else {
-		runnings.Put(e.running) // No duplicate has seen it.
+	} else if !e.running.repeats.Watched() {
+		runnings.Put(e.running) // No duplicate and no gateway has seen it.
 	}
 	e.running = nil
 	if len(e.msg) == 0 {

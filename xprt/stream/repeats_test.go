@@ -174,3 +174,30 @@ func TestRepeatOfASignedCallDisconnects(t *testing.T) {
 		})
 	}
 }
+
+// A repeat of a call that has been answered must not count for another client's call.
+func TestRepeatEndsWithItsCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, servers := pipeToTCP(t)
+		front := servePipes(t, &stream.Server{Handler: drc.New(g, &drc.Config{Filter: nfsbind.NonIdempotent})})
+		hasty, patient := front.dial(), front.dial()
+		hasty.put(t, remove(1))
+		first := <-servers
+		first.expect(t, remove(1))
+		hasty.put(t, remove(1))
+		synctest.Wait()
+		first.put(t, success(1))
+		hasty.expect(t, success(1))
+
+		patient.put(t, remove(2))
+		second := <-servers
+		second.expect(t, remove(2))
+		time.Sleep(time.Minute) // on the simulated clock
+		second.put(t, success(2))
+		patient.expect(t, success(2))
+		patient.put(t, null(3))
+		second.expect(t, null(3)) // and no second REMOVE
+		second.put(t, success(3))
+		patient.expect(t, success(3))
+	})
+}

@@ -53,6 +53,14 @@ func (s *Repeats) Stop() {
 	}
 }
 
+// Watched reports whether Watch has been called. If so, s must not be used for another
+// call: it may have a repeat pending, and the client's connection may yet raise one.
+func (s *Repeats) Watched() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.sent.IsZero()
+}
+
 func (s *Repeats) schedule() {
 	if s.pending && s.pass != nil {
 		s.timer = time.AfterFunc(Hold-time.Since(s.sent), s.due)

@@ -404,7 +404,9 @@ func TestCopyOfNamedEnds(t *testing.T) {
 		},
 		"update and hard links": func(t *testing.T, nfs func(string) outcome) {
 			shell(t, "echo AAAA >a; touch -d 2001-01-01 a; ln a b; echo BBBB >e/a")
-			nfs("nfs put --preserve --update a b @:/").want(t, cli.ExitOK)
+			if res := nfs("nfs put --preserve --update a b @:/"); res.status != cli.ExitOK || !strings.Contains(res.stderr, "hard links of 1 file") {
+				t.Errorf("%+v", res)
+			}
 			wantShell(t, "cat e/a e/b", "BBBB AAAA")
 		},
 	} {

@@ -218,7 +218,7 @@ type fileID struct{ fsid, number uint64 }
 // A firstName is the first copy of a file that has several names.
 type firstName struct {
 	done chan struct{}
-	at   location // zero if it has failed
+	at   location // zero if it has failed, or is not a copy
 }
 
 // firstNameOf returns nil unless hard links are kept and src has some. If isFirst, the

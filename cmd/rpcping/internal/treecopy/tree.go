@@ -97,6 +97,9 @@ func (w *walk) copy(src entry, dst Place, isNew bool, group *sync.WaitGroup) {
 		if isFirst {
 			// A newer file that --update has kept may have other contents than the source.
 			isOther := w.Update && isCurrent(src, old) && !old.ModTime().Equal(src.ModTime())
+			if isOther {
+				w.notes.add("hard links")
+			}
 			first.finish(dst, err == nil && !isOther)
 		}
 		return err

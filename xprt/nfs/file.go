@@ -246,7 +246,11 @@ func (f *file) finish(ctx context.Context) error {
 	}
 	if f.state != nil {
 		f.cleanup.Stop()
-		f.fsys.v4.release(f.state)
+		if f.state.hasLocked() {
+			f.fsys.v4.forsake(f.state)
+		} else {
+			f.fsys.v4.release(f.state)
+		}
 	}
 	close(f.settled)
 	return err

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -288,10 +289,15 @@ func (st *openState) hasLocked() bool {
 	return len(st.locks) > 0
 }
 
-// forsake closes a file that its user has dropped without closing it.
+// forsake closes a file that its user has dropped, or whose Close could not free its locks.
 func (c *v4) forsake(st *openState) {
 	c.chores.spawn(func() {
-		_ = c.unlockAll(c.active, st) // Nobody is left to tell.
+		// Nobody is left to tell of a failure. One for want of a ticket ends with kinit.
+		for p := new(pacer); errors.Is(c.unlockAll(c.active, st), gss.ErrAuth); {
+			if c.backOff(c.active, p, gss.ErrAuth) != nil {
+				break
+			}
+		}
 		c.release(st)
 	})
 }

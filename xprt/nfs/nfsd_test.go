@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"os"
@@ -210,5 +211,33 @@ func TestRemoveAllOfAnEmptyDirectoryThatCannotBeListed(t *testing.T) {
 		fsys := s.mount(t, "", version, nfs.Config{})
 		must(t, errors.Join(fsys.Mkdir(t.Context(), "d", 0o755), fsys.Mkdir(t.Context(), "d/shut", 0)))
 		must(t, fsys.RemoveAll(t.Context(), "d"))
+	})
+}
+
+func TestDeniedRepeatMayHaveRun(t *testing.T) {
+	eachVersion(t, func(t *testing.T, version string) {
+		s, ran := newServed(t), make(chan struct{})
+		srv := s.server(t)
+		stop := s.listen(t, "127.0.0.1", xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+			srv.ServeRPC(ctx, req, resp)
+			if _, err := os.Stat(s.dir + "/made"); err == nil && bytes.Contains(req.Msg, []byte("made")) {
+				close(ran)
+				<-ctx.Done()
+			}
+		}))
+		fsys, made := s.mount(t, "", version, nfs.Config{}), make(chan error)
+		go func() { made <- fsys.Mkdir(t.Context(), "made", 0o755) }()
+		<-ran
+		stop()
+		s.listen(t, "127.0.0.1", xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+			if !bytes.Contains(req.Msg, []byte("made")) {
+				srv.ServeRPC(ctx, req, resp)
+				return
+			}
+			const denied, authError, authFailed = 1, 1, 7
+			resp.Msg = append(append(resp.Msg, req.Msg[:4]...), 0, 0, 0, 1, 0, 0, 0, denied, 0, 0, 0, authError, 0, 0, 0, authFailed)
+		}))
+		wantError(t, <-made, fs.ErrPermission, xprt.ErrMayHaveRun)
+		must(t, fsys.Close())
 	})
 }

@@ -2,11 +2,14 @@ package nfs_test
 
 import (
 	"bytes"
+	"context"
 	"crypto/tls"
+	"errors"
 	"io/fs"
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -49,6 +52,83 @@ func TestKerberos(t *testing.T) {
 		}
 		wantError(t, errOf(s.tryMount(t, "", version, nfs.Config{Kerberos: &krb5.Initiator{Cache: t.TempDir() + "/none"}})), fs.ErrPermission, gss.ErrAuth)
 	}
+}
+
+// A lapsing is a user whose tickets end when the test says so.
+type lapsing struct {
+	gss.Initiator
+	lapses   atomic.Int32
+	refusals atomic.Int32 // how many more contexts cannot be made
+}
+
+func (l *lapsing) lapse(refusals int32) { l.refusals.Store(refusals); l.lapses.Add(1) }
+func (l *lapsing) kinit()               { l.refusals.Store(0) }
+
+func (l *lapsing) Initiate(ctx context.Context, target string) ([]byte, func(gss.Answer) (gss.Context, error), error) {
+	if l.refusals.Add(-1) >= 0 {
+		return nil, nil, errors.New("the ticket has ended")
+	}
+	token, finish, err := l.Initiator.Initiate(ctx, target)
+	return token, func(answer gss.Answer) (gss.Context, error) {
+		keys, err := finish(answer)
+		return lapsingContext{keys, l, l.lapses.Load()}, err
+	}, err
+}
+
+type lapsingContext struct {
+	gss.Context
+	user   *lapsing
+	lapses int32
+}
+
+func (c lapsingContext) Expiry() time.Time {
+	if c.user.lapses.Load() != c.lapses {
+		return time.Time{}
+	}
+	return c.Context.Expiry()
+}
+
+// mountLapsing returns a mount whose tickets can end, and another of the same files.
+func mountLapsing(t *testing.T) (user *lapsing, fsys, other *nfs.FS) {
+	s, realm := newServed(t), krb5test.New(t, "nfs/127.0.0.1", 18)
+	acceptor, err := krb5.NewAcceptor(realm.Keytab)
+	must(t, err)
+	s.config.Kerberos = acceptor
+	s.config.UserOf = func(gss.Caller) (*nfsd.User, error) {
+		return &nfsd.User{UID: uint32(os.Getuid()), GID: uint32(os.Getgid())}, nil
+	}
+	s.listen(t, "127.0.0.1", s.server(t))
+	alice := &krb5.Initiator{Cache: realm.Login(t, "alice", time.Hour)}
+	user = &lapsing{Initiator: alice}
+	return user, s.mount(t, "", "4.1", nfs.Config{Kerberos: user}), s.mount(t, "", "4.1", nfs.Config{Kerberos: alice})
+}
+
+func TestUnlockWithoutATicket(t *testing.T) {
+	user, fsys, _ := mountLapsing(t)
+	f := create(t, fsys)
+	must(t, f.Lock(nfs.Lock{}))
+	user.lapse(1 << 30)
+	wantError(t, f.Unlock(nfs.Lock{}), gss.ErrAuth)
+	user.kinit()
+	must(t, f.Unlock(nfs.Lock{}))
+}
+
+func TestCloseWithoutATicketFreesLocksLater(t *testing.T) {
+	user, fsys, other := mountLapsing(t)
+	f := create(t, fsys)
+	must(t, f.Lock(nfs.Lock{}))
+	user.lapse(1 << 30)
+	wantError(t, f.Close(), gss.ErrAuth)
+	failed := user.refusals.Load()
+	_, _ = fsys.Stat(t.Context(), ".") // It fails with the attempt that a CLOSE would wait for.
+	eventually(t, "another attempt fails", func() bool { return user.refusals.Load() < failed })
+	user.kinit()
+	g := open(t, other, os.O_RDWR)
+	eventually(t, "the lock is free", func() bool {
+		locked, err := g.TryLock(nfs.Lock{})
+		must(t, err)
+		return locked
+	})
 }
 
 func TestTLSOnTCP(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/gss"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -163,6 +164,10 @@ func (c *v4) attempt(ctx context.Context, r *request) (again, err error) {
 	}
 	s := r.session
 	err = c.sequence(ctx, r, s, slot)
+	if errors.Is(err, gss.ErrAuth) && !errors.Is(err, xprt.ErrMayHaveRun) {
+		s.slots.release(slot, false) // The call has not run, so there is nothing to settle.
+		return nil, err
+	}
 	for statusOf(err) == nfsproto.ErrDelay {
 		// This may be the transport's repeat of a call that is still running. Only
 		// the same slot and number can tell, so the slot is kept.
@@ -191,6 +196,9 @@ func (c *v4) attempt(ctx context.Context, r *request) (again, err error) {
 		return err, nil
 	default:
 		c.abandon(r, slot)
+		if r.repeated { // A server that denies the repeat may have run the first.
+			err = mayHaveRun(err)
+		}
 		return nil, err
 	}
 

@@ -72,7 +72,7 @@ const (
 // users remembers what [Config.UserOf] has said.
 type users struct {
 	mu    sync.RWMutex
-	known map[string]knownUser // by principal
+	known map[gss.Caller]knownUser
 }
 
 type knownUser struct {
@@ -84,7 +84,7 @@ type knownUser struct {
 func (s *Server) userOf(caller gss.Caller) (*User, error) {
 	now := time.Now()
 	s.users.mu.RLock()
-	known := s.users.known[caller.Principal]
+	known := s.users.known[caller]
 	s.users.mu.RUnlock()
 	if now.Before(known.until) {
 		return known.user, nil
@@ -100,9 +100,9 @@ func (s *Server) userOf(caller gss.Caller) (*User, error) {
 	s.users.mu.Lock()
 	defer s.users.mu.Unlock()
 	if s.users.known == nil || len(s.users.known) >= maxUsers {
-		s.users.known = map[string]knownUser{}
+		s.users.known = map[gss.Caller]knownUser{}
 	}
-	s.users.known[caller.Principal] = knownUser{u, now.Add(userLife)}
+	s.users.known[caller] = knownUser{u, now.Add(userLife)}
 	return u, nil
 }
 

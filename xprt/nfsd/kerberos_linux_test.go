@@ -35,6 +35,9 @@ func TestKerberos(t *testing.T) {
 			if caller.Local == "carol" {
 				return nil, errors.New("the directory is down")
 			}
+			if caller.Local == "dave" && caller.Service == gss.Privacy {
+				return &nfsd.User{UID: uid, GID: uid}, nil
+			}
 			return map[string]*nfsd.User{"alice": {UID: uid, GID: uid}, "root": {}}[caller.Local], nil
 		},
 	}))
@@ -72,7 +75,8 @@ func TestKerberos(t *testing.T) {
 		}
 		must(t, read("alice", gss.Integrity))
 		must(t, read("alice", gss.Privacy))
-		for user, service := range map[string]gss.Service{"alice": gss.None, "": 0, "bob": gss.Privacy, "root": gss.Privacy, "alice@OTHER.TEST": gss.Privacy, "carol": gss.Privacy} {
+		must(t, read("dave", gss.Privacy))
+		for user, service := range map[string]gss.Service{"alice": gss.None, "dave": gss.Integrity, "": 0, "bob": gss.Privacy, "root": gss.Privacy, "alice@OTHER.TEST": gss.Privacy, "carol": gss.Privacy} {
 			if err := read(user, service); !errors.Is(err, fs.ErrPermission) {
 				t.Errorf("version %s, %q with %v: got %v, want a refusal", version, user, service, err)
 			}

@@ -194,6 +194,7 @@ func TestTCPStuckCallsCostOnlyThemselves(t *testing.T) {
 						t.Fatalf("round %d: %v", round, err)
 					}
 				}
+				synctest.Wait() // The last call may have just replaced a connection, which is still closing.
 				if n := c.Stats().Connections; n > 1 {
 					t.Errorf("%d connections are left", n)
 				}
@@ -258,6 +259,7 @@ func TestTCPResentCallGoesAgain(t *testing.T) {
 				}
 				c := s.client(t, nil)
 				err := tcpTry(c, tcpSticks, time.Hour)
+				synctest.Wait()
 				if took := time.Since(began).Truncate(time.Second); err != nil || took != tc.took || c.Stats().Resends != tc.sends || c.Stats().Connections > 1 {
 					t.Errorf("%v after %v, with %+v", err, took, c.Stats())
 				}

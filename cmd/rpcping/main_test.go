@@ -48,9 +48,10 @@ func rpcping(t *testing.T, args ...string) outcome {
 }
 
 func rpcpingContext(ctx context.Context, args ...string) outcome {
-	var stdout, stderr bytes.Buffer
+	var stdout bytes.Buffer
+	var stderr transcript
 	status := run(ctx, args, &stdout, &stderr)
-	return outcome{status, stdout.String(), stderr.String()}
+	return outcome{status, stdout.String(), stderr.waitFor("")}
 }
 
 // want checks the status, and that the stream which it calls for has each of parts.

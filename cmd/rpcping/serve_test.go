@@ -25,9 +25,9 @@ func startServe(t testing.TB, flags ...string) (addr string, stop func() outcome
 	r, w := io.Pipe()
 	var result outcome
 	go func() {
-		var stderr bytes.Buffer
+		var stderr transcript // The log of Kerberos writes to it from a goroutine of its own.
 		result.status = run(ctx, append([]string{"serve", "--listen", netip.AddrPortFrom(loopback.Addr(), 0).String()}, flags...), w, &stderr)
-		result.stderr = stderr.String()
+		result.stderr = stderr.waitFor("")
 		w.Close()
 	}()
 	stdout := bufio.NewReader(r)

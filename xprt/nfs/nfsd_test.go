@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -18,6 +19,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
@@ -234,8 +236,9 @@ func TestDeniedRepeatMayHaveRun(t *testing.T) {
 				srv.ServeRPC(ctx, req, resp)
 				return
 			}
-			const denied, authError, authFailed = 1, 1, 7
-			resp.Msg = append(append(resp.Msg, req.Msg[:4]...), 0, 0, 0, 1, 0, 0, 0, denied, 0, 0, 0, authError, 0, 0, 0, authFailed)
+			const authFailed = 7
+			denial := rpcmsg.Reply{XID: binary.BigEndian.Uint32(req.Msg), Denied: true, Stat: rpcmsg.AuthError, AuthStat: authFailed}
+			resp.Msg = denial.Append(resp.Msg)
 		}))
 		wantError(t, <-made, fs.ErrPermission, xprt.ErrMayHaveRun)
 		must(t, fsys.Close())

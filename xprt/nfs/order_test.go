@@ -328,9 +328,7 @@ func TestAppendBesideASyncAfterARestart(t *testing.T) {
 		must(t, err)
 		must(t, <-wrote)
 		must(t, f.Close())
-		if got, _ := r.File("f"); string(got) != "first\nlater\n" {
-			t.Errorf("the file holds %q", got)
-		}
+		r.wantStable(t, "f", []byte("first\nlater\n"))
 	})
 }
 

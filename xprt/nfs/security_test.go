@@ -61,8 +61,8 @@ type lapsing struct {
 	refusals atomic.Int32 // how many more contexts cannot be made
 }
 
-func (l *lapsing) lapse(refusals int32) { l.refusals.Store(refusals); l.lapses.Add(1) }
-func (l *lapsing) kinit()               { l.refusals.Store(0) }
+func (l *lapsing) lapse() { l.refusals.Store(1 << 30); l.lapses.Add(1) }
+func (l *lapsing) kinit() { l.refusals.Store(0) }
 
 func (l *lapsing) Initiate(ctx context.Context, target string) ([]byte, func(gss.Answer) (gss.Context, error), error) {
 	if l.refusals.Add(-1) >= 0 {
@@ -107,7 +107,7 @@ func TestUnlockWithoutATicket(t *testing.T) {
 	user, fsys, _ := mountLapsing(t)
 	f := create(t, fsys)
 	must(t, f.Lock(nfs.Lock{}))
-	user.lapse(1 << 30)
+	user.lapse()
 	wantError(t, f.Unlock(nfs.Lock{}), gss.ErrAuth)
 	user.kinit()
 	must(t, f.Unlock(nfs.Lock{}))
@@ -117,7 +117,7 @@ func TestCloseWithoutATicketFreesLocksLater(t *testing.T) {
 	user, fsys, other := mountLapsing(t)
 	f := create(t, fsys)
 	must(t, f.Lock(nfs.Lock{}))
-	user.lapse(1 << 30)
+	user.lapse()
 	wantError(t, f.Close(), gss.ErrAuth)
 	failed := user.refusals.Load()
 	_, _ = fsys.Stat(t.Context(), ".") // It fails with the attempt that a CLOSE would wait for.

@@ -26,6 +26,12 @@ const (
 	maxReadDepth     = 128 // the field has 8 bits, and 255 is special
 	retryCount       = 7
 	rnrTimer         = 12 // 0.64 ms; the connection manager leaves it at 655 ms
+
+	// An iWARP responder must not send before the initiator has (RFC 5044, section 7.1.2).
+	// siw does not hold its responder back, yet its initiator fails the connection if it
+	// finds data behind the MPA reply. So the provider holds back for it, and for no longer
+	// than maxHold: the initiator may be waiting to be spoken to.
+	maxHold = time.Second
 )
 
 type system struct {
@@ -248,6 +254,8 @@ func (q *qp) shakeHands(param C.struct_rdma_conn_param, data []byte) {
 	if !q.passive {
 		q.info.Peer = q.dev.accepted(e)
 		q.canRead = q.canRead && q.info.Peer.ResponderResources > 0
+	} else if q.dev.siw {
+		q.sq.holdUntil = time.Now().Add(maxHold)
 	}
 	q.info.MTU = mtu
 	q.state = stateReady

@@ -287,6 +287,37 @@ func TestEarlyKey(t *testing.T) {
 	})
 }
 
+// On siw a responder sends only once the initiator has, or has had time to read the MPA reply.
+func TestResponderHoldsBack(t *testing.T) {
+	d, p := findTarget(t), New(nil)
+	if !d.siw {
+		t.Skip("only siw needs the provider to hold back for it")
+	}
+	t.Run("ForAWhile", func(t *testing.T) {
+		start := time.Now()
+		client, server := connect(t, p, d.anyPort(), d.host, func(e *end) { e.receive(nil) })
+		server.post(&verbs.SendWR{})
+		if client.wait(); time.Since(start) < maxHold {
+			t.Errorf("the Send arrived %v after the dial, want at least %v", time.Since(start), maxHold)
+		}
+	})
+	t.Run("UntilItReceives", func(t *testing.T) {
+		client, server := connect(t, p, d.anyPort(), d.host, func(e *end) { e.receive(nil) })
+		q := server.QP.(*qp)
+		q.mu.Lock()
+		q.sq.holdUntil = time.Now().Add(time.Hour)
+		q.mu.Unlock()
+		server.expose(make([]byte, 8), verbs.RemoteRead) // This sends nothing, and so does not wait.
+		server.receive(nil)
+		server.post(&verbs.SendWR{Flags: verbs.Signaled})
+		client.post(&verbs.SendWR{})
+		if first, second := server.wait().Op, server.wait().Op; first != verbs.OpRecv || second != verbs.OpSend {
+			t.Errorf("the server completed a %v and then a %v, want its Receive before its Send", first, second)
+		}
+		client.wait()
+	})
+}
+
 // inUnprivilegedChild runs the test again in a process that the memlock limit
 // binds, and reports whether this is that process.
 func inUnprivilegedChild(t *testing.T) bool {

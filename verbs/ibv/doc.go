@@ -38,6 +38,9 @@
 // space has no READ_WITH_INV. Intel's cards on iWARP do not pass on the Read depths of
 // a connection request, so there a listener's [verbs.Info.Peer] lacks them.
 //
+// On siw, what the accepting side posts waits for its first Receive to complete, or until
+// the connection is a second old. An RPC server never waits, since its client sends first.
+//
 // Linux cannot abandon an iWARP dial. One that is cancelled returns within 0.5 s, and
 // leaves its queue pair and a few goroutines until the peer answers or the driver gives up.
 //

@@ -198,6 +198,8 @@ func (q *qp) prepare(w *sendWQE) (ready bool, fault error) {
 		// The device's own fence would not do: siw refuses it on a Read, and
 		// what is read may yet have to be copied to its buffer.
 		return false, nil
+	case !w.emulated && q.waitForInitiator():
+		return false, nil
 	case w.fault != nil:
 		w.status = verbs.StatusBind
 		return false, w.fault
@@ -285,12 +287,30 @@ func (q *qp) waitForMemlock(err error, size int) bool {
 	} else if time.Since(s.starved) > memlockPatience {
 		return false
 	}
-	if s.retry == nil {
-		s.retry = time.AfterFunc(memlockInterval, func() { q.Flush(false) })
-	} else {
-		s.retry.Reset(memlockInterval)
-	}
+	q.retryAfter(memlockInterval)
 	return true
+}
+
+// waitForInitiator arranges another try, if the peer must still be given time to send
+// first. The poller makes that try sooner when a Receive completes.
+func (q *qp) waitForInitiator() bool {
+	if q.rq.hasReceived || q.sq.holdUntil.IsZero() {
+		return false
+	}
+	left := time.Until(q.sq.holdUntil)
+	if left > 0 {
+		q.retryAfter(left)
+	}
+	return left > 0
+}
+
+// retryAfter has the waiting requests looked at again once d has passed.
+func (q *qp) retryAfter(d time.Duration) {
+	if s := &q.sq; s.retry == nil {
+		s.retry = time.AfterFunc(d, func() { q.Flush(false) })
+	} else {
+		s.retry.Reset(d)
+	}
 }
 
 // add appends w, which is the request at pushed, to the batch.

@@ -69,8 +69,9 @@ type sendQueue struct {
 	again   bool   // and another has called flush meanwhile
 	posts   uint64 // counts the times that it has done so
 
-	starved time.Time   // since when the next request has been waiting for memlock
-	retry   *time.Timer // set once that has happened
+	starved   time.Time   // since when the next request has been waiting for memlock
+	holdUntil time.Time   // before then, nothing is sent unless a Receive has completed
+	retry     *time.Timer // set once a request has waited for either
 }
 
 func (s *sendQueue) request(n uint64) *sendWQE { return *s.at(n) }

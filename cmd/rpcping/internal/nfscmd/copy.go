@@ -206,20 +206,34 @@ func (r *run) get(ctx context.Context, args []string) error {
 			pairs = append(pairs, pair{treecopy.Remote(m, name, src.shown), treecopy.Local(to), name == "." && !toDir})
 		}
 		if len(pairs) == 1 && !toDir && r.isStream(pairs[0].dst.String()) {
-			return r.copy(ctx, pairs, local, func(c *treecopy.Copier) error { return r.getStream(c, pairs[0].src, local) })
+			return r.copy(ctx, pairs, local, func(c *treecopy.Copier) error { return r.getStream(ctx, c, pairs[0].src, local) })
 		}
 		return cmp.Or(r.copy(ctx, pairs, local, nil), unmounted)
 	})
 }
 
-func (r *run) getStream(c *treecopy.Copier, src treecopy.Place, name string) error {
+// getStream copies to a pipe or a device. Ctrl-C ends the wait for a pipe's reader,
+// whether that has yet to come or has stopped reading.
+func (r *run) getStream(ctx context.Context, c *treecopy.Copier, src treecopy.Place, name string) error {
 	if name == "-" {
 		return c.CopyOut(src, r.Stdout, name)
 	}
-	out, err := os.OpenFile(name, os.O_WRONLY, 0)
-	if err != nil {
-		return fmt.Errorf("cannot write %s: %w", name, cli.WithoutPath(err))
+	var out *os.File
+	opened := make(chan error, 1)
+	go func() {
+		var err error
+		out, err = os.OpenFile(name, os.O_WRONLY, 0)
+		opened <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case err := <-opened:
+		if err != nil {
+			return fmt.Errorf("cannot write %s: %w", name, cli.WithoutPath(err))
+		}
 	}
+	defer context.AfterFunc(ctx, func() { out.Close() })()
 	return cmp.Or(c.CopyOut(src, out, name), out.Close())
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math"
 	"os"
 	"runtime"
 	"sync/atomic"
@@ -144,4 +145,28 @@ func TestOpenWhoseReadIsDelayed(t *testing.T) {
 	if data, err := io.ReadAll(f); string(data) != "data" || err != nil || r.Calls("OPEN") != 1 {
 		t.Errorf("read %q, %v, after %d OPENs", data, err, r.Calls("OPEN"))
 	}
+}
+
+// An OPEN has run although its GETATTR is delayed. So it is not sent again, and the
+// file is closed if the caller gives up.
+func TestOpenWhoseAttributesAreDelayed(t *testing.T) {
+	var delays atomic.Int32
+	r := start(t, "4.1", faults{Before: func(op string, _ int) nfstest.Status {
+		return map[bool]nfstest.Status{true: nfstest.Delay}[op == "GETATTR" && delays.Add(-1) >= 0]
+	}})
+	r.SetFile("f", []byte("data"))
+	fsys := r.mount(t, nfs.Config{})
+	delays.Store(2)
+	f := open(t, fsys, os.O_RDONLY)
+	if data, err := io.ReadAll(f); string(data) != "data" || err != nil || r.Calls("OPEN") != 1 {
+		t.Errorf("read %q, %v, after %d OPENs", data, err, r.Calls("OPEN"))
+	}
+	must(t, f.Close())
+
+	ctx, giveUp := context.WithCancel(t.Context())
+	defer giveUp()
+	impatient := r.mount(t, nfs.Config{Waiting: func(error) { giveUp() }})
+	delays.Store(math.MaxInt32)
+	wantError(t, errOf(impatient.Open(ctx, "f")), context.Canceled)
+	eventually(t, "the file is closed", func() bool { return r.Opens() == 0 })
 }

@@ -23,8 +23,9 @@ type compound struct {
 	// once is the place, counted from 1, of an operation that must not run twice, or 0.
 	once uint32
 
-	// lastOptional says that the reply stands if only the last operation has failed.
-	lastOptional bool
+	// needed, if not 0, is how many operations must succeed for the reply to stand. The
+	// call is not sent again for the sake of those after them.
+	needed uint32
 
 	// state, if set, is the open file whose ID belongs at the offset stateAt.
 	state   *openState
@@ -210,7 +211,7 @@ func (c *v4) attempt(ctx context.Context, r *request) (again, err error) {
 		}
 	case r.once != 0 && r.results > r.once: // The change has been made.
 		return nil, nil
-	case r.lastOptional && r.results == r.ops:
+	case r.needed != 0 && r.results > r.needed:
 		return nil, nil
 	case r.status == nfsproto.ErrDelay, r.status == nfsproto.ErrGrace:
 	case r.state != nil && refusesState(r.status):

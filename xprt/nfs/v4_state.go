@@ -136,6 +136,7 @@ func (c *v4) sendOpen(ctx context.Context, st *openState, dir handle, names []st
 		r.args.String(names[len(parents)])
 	}
 	r.putOp(nfsproto.OpGetFH)
+	r.needed = r.ops // From here on the file is open, and only this reply has what closes it.
 	if !create {
 		r.putGetattr(openAttrs)
 	}
@@ -143,7 +144,6 @@ func (c *v4) sendOpen(ctx context.Context, st *openState, dir handle, names []st
 		r.putOp(nfsproto.OpRead)
 		r.args.StateID(nfsproto.CurrentStateID)
 		r.expectData(0, how.first)
-		r.lastOptional = true
 	}
 
 	c.arrive(ctx, r, parents)
@@ -162,7 +162,12 @@ func (c *v4) sendOpen(ctx context.Context, st *openState, dir handle, names []st
 	if !create {
 		o.info = r.getattrResult().info
 	}
-	if err := r.err(); err != nil {
+	if err = r.err(); statusOf(err) == nfsproto.ErrDelay || statusOf(err) == nfsproto.ErrGrace {
+		var a attrs4
+		a, err = c.attributes(ctx, st.handle, openAttrs)
+		o.info = a.info
+	}
+	if err != nil {
 		c.release(st)
 		return opened{}, err
 	}

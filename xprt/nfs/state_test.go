@@ -1,7 +1,9 @@
 package nfs_test
 
 import (
+	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"io"
 	"math"
@@ -10,7 +12,10 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
+	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/nfs"
 )
 
@@ -168,5 +173,31 @@ func TestOpenWhoseAttributesAreDelayed(t *testing.T) {
 	impatient := r.mount(t, nfs.Config{Waiting: func(error) { giveUp() }})
 	delays.Store(math.MaxInt32)
 	wantError(t, errOf(impatient.Open(ctx, "f")), context.Canceled)
+	eventually(t, "the file is closed", func() bool { return r.Opens() == 0 })
+}
+
+// A cancelOn cancels a context when a COMPOUND has failed with a status.
+type cancelOn struct {
+	nfs.Conn
+	status uint32
+	cancel func()
+}
+
+func (c cancelOn) RoundTrip(ctx context.Context, call *xprt.Call) (*xprt.Reply, error) {
+	reply, err := c.Conn.RoundTrip(ctx, call)
+	if err == nil && bytes.HasPrefix(reply.Msg[rpcmsg.MinReplyLen:], binary.BigEndian.AppendUint32(nil, c.status)) {
+		c.cancel()
+	}
+	return reply, err
+}
+
+// The OPEN has run, and its caller gives up before it is sent again to learn the ID.
+func TestOpenWhoseReplyWasNotKept(t *testing.T) {
+	r := loseReply(t, "4.1", "OPEN", faults{}, func(*rig) {})
+	r.SetFile("f", []byte("data"))
+	ctx, giveUp := context.WithCancel(t.Context())
+	defer giveUp()
+	fsys := r.mount(t, nfs.Config{Wrap: func(c *xprt.Client) nfs.Conn { return cancelOn{c, nfsproto.ErrRetryUncachedRep, giveUp} }})
+	wantError(t, errOf(fsys.Open(ctx, "f")), context.Canceled)
 	eventually(t, "the file is closed", func() bool { return r.Opens() == 0 })
 }

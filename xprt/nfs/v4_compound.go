@@ -39,6 +39,9 @@ type compound struct {
 	// mayHaveRun says that the change was sent in a session that has been lost since.
 	mayHaveRun bool
 
+	// replyLost says that the call has run once, and that nobody has kept its reply.
+	replyLost bool
+
 	// settled is set if the call was abandoned, and is closed when it can no longer run.
 	settled chan struct{}
 
@@ -206,6 +209,7 @@ func (c *v4) attempt(ctx context.Context, r *request) (again, err error) {
 	switch {
 	case r.status == nfsproto.ErrRetryUncachedRep, r.status == nfsproto.ErrSeqFalseRetry:
 		// The call ran before its connection was lost, and the reply was not kept.
+		r.replyLost = true
 		if r.once != 0 {
 			return nil, mayHaveRun(refusal{r.status, nfsproto.NFS4})
 		}

@@ -150,7 +150,7 @@ func (c *v4) sendOpen(ctx context.Context, st *openState, dir handle, names []st
 	st.id = r.openResult()
 	st.handle = r.getFHResult()
 	if err := r.err(); err != nil {
-		if r.settled != nil {
+		if r.settled != nil || r.replyLost {
 			c.undoOpen(st, r.settled, dir, slices.Clone(names))
 		} else if isVerdict(err) && st.id == (nfsproto.StateID{}) && r.pause == 0 {
 			c.opens.reuse(st.owner)
@@ -181,10 +181,10 @@ func (c *v4) sendOpen(ctx context.Context, st *openState, dir handle, names []st
 }
 
 // undoOpen closes a file that an abandoned OPEN may have opened. Opening it again as
-// the same owner is the one way to learn the ID.
+// the same owner is the one way to learn the ID. settled is nil if that OPEN has ended.
 func (c *v4) undoOpen(st *openState, settled <-chan struct{}, dir handle, names []string) {
 	c.chores.spawn(func() {
-		if c.wait(c.active, settled, time.Time{}) != nil {
+		if settled != nil && c.wait(c.active, settled, time.Time{}) != nil {
 			return
 		}
 		if _, err := c.sendOpen(c.active, st, dir, names, false, opening{}); err == nil {

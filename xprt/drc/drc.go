@@ -21,6 +21,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/linger"
 	"github.com/xprtrdma/xprtrdma/xprt/internal/serve"
 )
 
@@ -127,7 +128,7 @@ func New(h xprt.Handler, cfg *Config) *Cache {
 	c.cfg.MaxBytes = cmp.Or(max(c.cfg.MaxBytes, 0), 32<<20)
 	c.cfg.MaxReply = cmp.Or(max(c.cfg.MaxReply, 0), 8<<10)
 	c.cfg.MaxAge = cmp.Or(max(c.cfg.MaxAge, 0), 5*time.Minute)
-	c.cfg.Linger = cmp.Or(max(c.cfg.Linger, 0), 2*time.Minute)
+	c.cfg.Linger = cmp.Or(max(c.cfg.Linger, 0), linger.Default)
 	if c.cfg.MeterProvider != nil {
 		if err := c.publish(c.cfg.MeterProvider); err != nil {
 			otel.Handle(err)
@@ -232,7 +233,7 @@ func (c *Cache) run(ctx context.Context, e *entry, req *xprt.Request, resp *xprt
 	req.Origin.Repeats = &e.running.repeats
 	if c.cfg.Lingers == nil || c.cfg.Lingers(req) {
 		var cancel func()
-		ctx, cancel = outlive(ctx, c.cfg.Linger, yieldsAt(req))
+		ctx, cancel = linger.Context(ctx, req, c.cfg.Linger)
 		defer cancel()
 	}
 	c.next.ServeRPC(ctx, req, resp)

@@ -120,8 +120,6 @@ var sentinels = []struct {
 	{fs.ErrPermission, proto.ErrAccess},
 	{fs.ErrInvalid, proto.ErrInval},
 	{errors.ErrUnsupported, proto.ErrNotSupp},
-
-	// The connection has ended. A reply cache may still give the client this answer.
 	{context.Canceled, proto.ErrDelay},
 }
 
@@ -141,6 +139,10 @@ func (c *call) status(err error) status {
 		}
 	}
 	switch {
+	case c.ctx.Err() != nil && (st == proto.ErrIO || errors.Is(err, context.Cause(c.ctx))):
+		// The connection has ended, and backends say that in many ways. A reply cache may
+		// still give the client this answer, which must not blame the file.
+		st = proto.ErrDelay
 	case st == proto.ErrStale:
 		c.s.counts.stale.Add(1)
 	case st == proto.ErrIO, st == proto.ErrDelay && c.ctx.Err() == nil:
@@ -281,10 +283,6 @@ func (c *call) onDone(done func()) {
 	}
 }
 
-// writeVerifier changes whenever data that was not yet stable may have been lost.
-// Neither of its terms ever falls, so no value comes twice.
-func (s *Server) writeVerifier() uint64 { return s.verifier.Load() + s.backend.Losses() }
-
 // write writes data, and returns how stable it is.
 func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed uint32, verifier uint64, st status) {
 	if offset > math.MaxInt64-uint64(len(data)) {
@@ -293,7 +291,7 @@ func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed
 	// If the data is lost from here on, the COMMIT's verifier will differ from this one.
 	verifier = c.s.writeVerifier()
 	attr, err := c.s.backend.Write(c.ctx, &c.caller, f.handle, int64(offset), data)
-	if st = c.update(f)(attr, err); st == proto.ErrIO {
+	if st = c.update(f)(attr, err); st == proto.ErrIO || st == proto.ErrDelay && c.ctx.Err() != nil {
 		c.s.verifier.Add(1) // Earlier writes may have gone with this one.
 	}
 	if st != ok {
@@ -308,15 +306,6 @@ func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed
 		st = proto.ErrDelay // The data may have been lost before the Sync, so the client must send it again.
 	}
 	return proto.FileSync, verifier, st
-}
-
-func (c *call) commit(h Handle) (verifier uint64, st status) {
-	switch st = c.status(c.s.backend.Sync(c.ctx, &c.caller, h)); st {
-	case proto.ErrIO, proto.ErrNoSpace, proto.ErrDQuot, proto.ErrNXIO:
-		// Other clients' writes have failed too, and their own Sync may not be told.
-		c.s.verifier.Add(1)
-	}
-	return c.s.writeVerifier(), st
 }
 
 func (c *call) setattr(f *file, change Change) status {
@@ -379,8 +368,15 @@ func (c *call) create(dir Handle, name string, what NewFile, change Change) (fil
 	if gid := change.GID; gid != nil && (*gid == c.caller.GID || !isRoot && !c.caller.inGroup(*gid)) {
 		change.GID = nil
 	}
-	return f, c.setattr(&f, change)
+	if st = c.setattr(&f, change); st == proto.ErrDelay {
+		st = proto.ErrIO // A client that tried again would find the name taken.
+	}
+	return f, st
 }
+
+// maxRaces is how often a call starts again because a name has changed under it. After
+// that the client is told to try later.
+const maxRaces = 16
 
 // createRegular is CREATE in version 3, and the creating in OPEN. If it finds a
 // file that it may use instead, created is false, and the file is unchanged.
@@ -390,12 +386,13 @@ func (c *call) createRegular(dir Handle, name string, how uint32, verifier uint6
 	exclusive := how >= proto.CreateExclusive
 	atime, mtime := time.Unix(int64(verifier>>32&math.MaxInt32), 0), time.Unix(int64(verifier&math.MaxInt32), 0)
 
-	for {
+	for range maxRaces {
 		f, st = c.create(dir, name, NewFile{}, change)
 		if st == ok && exclusive {
-			// A backend that keeps no times has only the reply caches for that.
-			if st = c.setattr(&f, Change{AccessTime: &atime, ModTime: &mtime}); st == proto.ErrNotSupp {
-				st = ok
+			// A backend that keeps no times, or cannot just now, has only the reply caches for that.
+			made := f
+			if st = c.setattr(&f, Change{AccessTime: &atime, ModTime: &mtime}); st == proto.ErrNotSupp || st == proto.ErrDelay {
+				f, st = made, ok
 			}
 		}
 		mayExist := st == proto.ErrExist || st == proto.ErrAccess || st == proto.ErrROFS
@@ -404,7 +401,7 @@ func (c *call) createRegular(dir Handle, name string, how uint32, verifier uint6
 		}
 		existing, found := c.lookup(dir, name)
 		switch {
-		case found == proto.ErrNoEnt && st == proto.ErrExist && c.ctx.Err() == nil:
+		case found == proto.ErrNoEnt && st == proto.ErrExist:
 			continue // It has just been removed.
 		case found != ok:
 			return f, false, st
@@ -419,6 +416,7 @@ func (c *call) createRegular(dir Handle, name string, how uint32, verifier uint6
 		}
 		return existing, true, ok
 	}
+	return file{}, false, proto.ErrDelay
 }
 
 // The cookies 1 and 2 are reserved in version 4, and stand for "." and ".." in

@@ -38,10 +38,8 @@ type node struct {
 	ctime   unix.Timespec // what it had then
 	grant   grant
 
-	dirty      atomic.Bool // It has been written since it was last synced.
-	syncsBegun atomic.Uint64
-	syncing    sync.Mutex
-	synced     uint64 // the number of the last sync that worked
+	dirty atomic.Bool // It has been written since it was last synced.
+	syncs syncer
 
 	holds atomic.Int32 // how many of its users are clients' opens
 
@@ -181,35 +179,27 @@ func (n *node) chmod(perm uint32) error {
 }
 
 // sync makes the file stable. The kernel reports a failed write-back only once for each
-// descriptor, so syncs take turns, and the one that is told counts a loss for them all.
-// One that began while another waited serves that one too.
-func (n *node) sync() (err error) {
+// descriptor, so the sync that is told counts a loss for them all.
+func (n *node) sync() error {
 	if n.dir.volatile {
 		return nil
 	}
-	before := n.syncsBegun.Load()
-	n.syncing.Lock()
-	defer n.syncing.Unlock()
-	if n.synced > before {
-		return nil
-	}
-	number := n.syncsBegun.Add(1)
-	n.dirty.Store(false)
-	fd := int(n.writer.Load() - 1)
-	if fd < 0 && n.openable {
-		fd, _ = n.reopen(&n.reader, unix.O_RDONLY)
-	}
-	if fd >= 0 {
-		err = unix.Fsync(fd)
-	} else {
-		err = unix.Syncfs(n.dir.root)
-	}
-	if err != nil {
-		n.dir.losses.Add(1)
+	return n.syncs.do(func() (err error) {
+		n.dirty.Store(false)
+		fd := int(n.writer.Load() - 1)
+		if fd < 0 && n.openable {
+			fd, _ = n.reopen(&n.reader, unix.O_RDONLY)
+		}
+		if fd >= 0 {
+			err = unix.Fsync(fd)
+		} else {
+			err = unix.Syncfs(n.dir.root)
+		}
+		if err != nil {
+			n.dir.losses.Add(1)
+		}
 		return err
-	}
-	n.synced = number
-	return nil
+	})
 }
 
 func (n *node) close() {

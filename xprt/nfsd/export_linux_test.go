@@ -28,3 +28,13 @@ func (s *Server) LockRoom() (n int) {
 	}
 	return n
 }
+
+// Commits returns how many calls are syncing a file, or waiting to.
+func (s *Server) Commits() (n int) {
+	s.syncers.mu.Lock()
+	defer s.syncers.mu.Unlock()
+	for _, file := range s.syncers.files {
+		n += file.users
+	}
+	return n
+}

@@ -13,6 +13,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 )
 
 // FS returns a read-only backend of fsys, such as an embed.FS, a zip.Reader or the
@@ -80,34 +82,54 @@ func (b *fsBackend) path(ctx context.Context, h Handle) (string, error) {
 	if fsHandle(name) != h || h[:1] == fsLong {
 		return b.search(ctx, h, name)
 	}
-	if !fs.ValidPath(name) || !b.isDir(path.Dir(name)) {
+	if !fs.ValidPath(name) {
 		return "", syscall.ESTALE
+	}
+	if err := b.checkDir(path.Dir(name)); err != nil {
+		return "", err
 	}
 	b.paths.put(h, name)
 	return name, nil
 }
 
-// isDir reports whether a path leads to a directory through no symbolic link. A
-// client could otherwise make up a handle that follows one out of fsys.
-func (b *fsBackend) isDir(name string) bool {
-	for ; name != "."; name = path.Dir(name) {
-		if info, err := fs.Lstat(b.fsys, name); err != nil || !info.IsDir() {
-			return false
-		}
+// isGone reports whether an error says that a path leads to nothing. After any other,
+// such as a lack of descriptors, its handle may work again and must not be called stale.
+func isGone(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}
+
+// checkDir returns ESTALE unless a path leads to a directory through no symbolic link. A
+// client could otherwise make up a handle that follows one out of fsys. It starts at the
+// top, so that no error tells of what lies beyond a link.
+func (b *fsBackend) checkDir(name string) error {
+	if name == "." {
+		return nil
 	}
-	return true
+	if err := b.checkDir(path.Dir(name)); err != nil {
+		return err
+	}
+	info, err := fs.Lstat(b.fsys, name)
+	if isGone(err) || err == nil && !info.IsDir() {
+		return syscall.ESTALE
+	}
+	return err
 }
 
 // search finds the path of a long handle, which starts with prefix.
 func (b *fsBackend) search(ctx context.Context, h Handle, prefix string) (found string, err error) {
 	top := path.Dir(prefix + "x")
-	if prefix == "" || !fs.ValidPath(top) || !b.isDir(top) {
+	if prefix == "" || !fs.ValidPath(top) {
 		return "", syscall.ESTALE
 	}
+	if err := b.checkDir(top); err != nil {
+		return "", err
+	}
+	var notFound error = syscall.ESTALE
 	err = fs.WalkDir(b.fsys, top, func(name string, entry fs.DirEntry, err error) error {
 		switch {
+		case isGone(err), errors.Is(err, fs.ErrPermission):
 		case err != nil:
-			return nil // The handle may lie elsewhere.
+			notFound = err // The handle may lie here, or elsewhere.
 		case name != top && !strings.HasPrefix(name, prefix) && entry.IsDir():
 			return fs.SkipDir
 		case fsHandle(name) == h:
@@ -118,7 +140,7 @@ func (b *fsBackend) search(ctx context.Context, h Handle, prefix string) (found 
 		return ctx.Err()
 	})
 	if err == nil && found == "" {
-		err = syscall.ESTALE
+		err = notFound
 	}
 	return found, err
 }
@@ -142,7 +164,7 @@ func (b *fsBackend) stat(ctx context.Context, h Handle) (string, Attr, error) {
 	}
 	info, err := fs.Lstat(b.fsys, name)
 	switch {
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+	case isGone(err):
 		return "", Attr{}, syscall.ESTALE
 	case err != nil:
 		return "", Attr{}, err
@@ -192,10 +214,11 @@ func (b *fsBackend) ReadDir(ctx context.Context, _ *Caller, dir Handle, cookie u
 	}
 	l, found := b.listings.get(name)
 	if !found || cookie == 0 || !l.modTime.Equal(a.ModTime) || time.Since(l.read) > time.Minute {
-		l = listing{read: time.Now(), modTime: a.ModTime}
-		if l.entries, err = fs.ReadDir(b.fsys, name); err != nil {
+		entries, err := fs.ReadDir(b.fsys, name)
+		if err != nil {
 			return err
 		}
+		l = listing{entries: slices.Clone(entries), read: time.Now(), modTime: a.ModTime} // The list may be fsys's own.
 		slices.SortFunc(l.entries, func(x, y fs.DirEntry) int { return cmp.Compare(hashID(x.Name()), hashID(y.Name())) })
 		for _, entry := range l.entries {
 			l.cookies = append(l.cookies, hashID(entry.Name()))
@@ -205,13 +228,19 @@ func (b *fsBackend) ReadDir(ctx context.Context, _ *Caller, dir Handle, cookie u
 	first, _ := slices.BinarySearch(l.cookies, cookie+1)
 	for i := first; i < len(l.entries); i++ {
 		entry := l.entries[i]
+		child := path.Join(name, entry.Name())
 		info, err := entry.Info()
-		if errors.Is(err, fs.ErrNotExist) {
+		if err == nil && entry.Type() == fs.ModeSymlink {
+			// An fsys that is no ReadLinkFS follows the link, so Getattr will too.
+			if target, err := fs.Lstat(b.fsys, child); err == nil {
+				info = target
+			}
+		}
+		if isGone(err) {
 			continue
 		} else if err != nil {
 			return err
 		}
-		child := path.Join(name, entry.Name())
 		h := fsHandle(child)
 		b.paths.put(h, child)
 		if !yield(Entry{Name: entry.Name(), Cookie: l.cookies[i], Handle: h, Attr: b.attr(h, info)}) {
@@ -244,10 +273,12 @@ func (b *fsBackend) Read(ctx context.Context, _ *Caller, file Handle, offset int
 		s = &fsStream{file: f, name: name, modTime: a.ModTime}
 	}
 	if err := s.read(buf, offset, a.Size); err != nil {
-		_ = s.file.Close() // It was only read.
+		s.close()
 		return ReadResult{}, err
 	}
-	b.keepStream(s)
+	if oldest := b.keepStream(s); oldest != nil {
+		oldest.close()
+	}
 	return ReadResult{Data: buf, Attr: a}, nil
 }
 
@@ -284,6 +315,12 @@ func (s *fsStream) read(buf []byte, offset, size int64) (err error) {
 	return err
 }
 
+// close ignores an error, since the file was only read. It contains a panic, since it
+// may run on a timer's goroutine.
+func (s *fsStream) close() {
+	contain.Run(func() { _ = s.file.Close() }, func(error) {})
+}
+
 // takeStream returns the file's stream that is nearest before the offset, or nil.
 func (b *fsBackend) takeStream(name string, modTime time.Time, offset int64) (best *fsStream) {
 	b.mu.Lock()
@@ -301,11 +338,15 @@ func (b *fsBackend) takeStream(name string, modTime time.Time, offset int64) (be
 	return best
 }
 
-func (b *fsBackend) keepStream(s *fsStream) {
+// keepStream keeps a stream for a later read, and returns the one, if any, that must be
+// closed to make room.
+func (b *fsBackend) keepStream(s *fsStream) (oldest *fsStream) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.streams) >= maxStreams {
-		b.streams[0].idle.Reset(0)
+		oldest = b.streams[0]
+		oldest.idle.Stop()
+		b.remove(oldest)
 	}
 	b.streams = append(b.streams, s)
 	s.idle = time.AfterFunc(streamIdle, func() {
@@ -313,9 +354,10 @@ func (b *fsBackend) keepStream(s *fsStream) {
 		unused := b.remove(s)
 		b.mu.Unlock()
 		if unused {
-			_ = s.file.Close() // It was only read.
+			s.close()
 		}
 	})
+	return oldest
 }
 
 func (b *fsBackend) remove(s *fsStream) (found bool) {

@@ -7,11 +7,16 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/fstest"
+	"testing/synctest"
+	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
@@ -108,5 +113,95 @@ func TestDamagedArchive(t *testing.T) {
 	backend := nfsd.FS(archive)
 	if r, err := backend.Read(t.Context(), root, lookup(t, backend, "file"), 0, make([]byte, 9)); !errors.Is(err, zip.ErrChecksum) {
 		t.Errorf("read %q, %v", r.Data, err)
+	}
+}
+
+// An openFunc is an fs.FS that has nothing but Open.
+type openFunc func(name string) (fs.File, error)
+
+func (f openFunc) Open(name string) (fs.File, error) { return f(name) }
+
+func TestFSHandleOutlastsAPassingError(t *testing.T) {
+	fsys := sampleFS()
+	for _, name := range []string{"dir/large", longPath} {
+		h := lookup(t, nfsd.FS(fsys), strings.Split(name, "/")...)
+		for failing := path.Dir(name); failing != "."; failing = path.Dir(failing) {
+			restarted := nfsd.FS(openFunc(func(name string) (fs.File, error) {
+				if name == failing {
+					return nil, syscall.EMFILE
+				}
+				return fsys.Open(name)
+			}))
+			if _, err := restarted.Getattr(t.Context(), root, h); !errors.Is(err, syscall.EMFILE) {
+				t.Errorf("when %s cannot be opened, %s gives %v", failing, name, err)
+			}
+		}
+	}
+}
+
+// A brittleFile has no ReadAt, and panics once it has counted its Close.
+type brittleFile struct {
+	fs.File
+	open *atomic.Int32
+}
+
+func (f brittleFile) Close() error {
+	f.open.Add(-1)
+	panic("a fault in Close")
+}
+
+// A brittleFS opens brittleFiles.
+type brittleFS struct {
+	fstest.MapFS
+	open atomic.Int32
+}
+
+func (b *brittleFS) Open(name string) (fs.File, error) {
+	f, err := b.MapFS.Open(name)
+	b.open.Add(1)
+	return brittleFile{f, &b.open}, err
+}
+
+func TestFSKeepsFewFilesOpen(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fsys := &brittleFS{MapFS: fstest.MapFS{"file": {Data: []byte("data")}}}
+		b := nfsd.FS(fsys)
+		h := lookup(t, b, "file")
+		for range 1000 {
+			_, err := b.Read(t.Context(), root, h, 0, make([]byte, 4))
+			if n := fsys.open.Load(); n > 64 || err != nil {
+				t.Fatalf("%d files are open, %v", n, err)
+			}
+		}
+		if time.Sleep(time.Minute); fsys.open.Load() != 0 {
+			t.Errorf("%d files stay open", fsys.open.Load())
+		}
+	})
+}
+
+// An indexedFS lists its root from a slice of its own, and is no fs.ReadLinkFS.
+type indexedFS struct {
+	fs.FS
+	index []fs.DirEntry
+}
+
+func (f indexedFS) ReadDir(string) ([]fs.DirEntry, error) { return f.index, nil }
+
+func TestFSListingOfAnIndexWithALink(t *testing.T) {
+	files := sampleFS()
+	files["link"] = &fstest.MapFile{Mode: fs.ModeSymlink, Data: []byte("empty")}
+	index, err := files.ReadDir(".")
+	must(t, err)
+	fsys, listed := indexedFS{files, slices.Clone(index)}, 0
+	b := nfsd.FS(fsys)
+	must(t, b.ReadDir(t.Context(), root, b.Info().Root, 0, true, func(e nfsd.Entry) bool {
+		if a, err := b.Getattr(t.Context(), root, e.Handle); a != e.Attr {
+			t.Errorf("%s is listed as %v, and is %v, %v", e.Name, e.Attr.Mode, a.Mode, err)
+		}
+		listed++
+		return true
+	}))
+	if !slices.Equal(fsys.index, index) || listed != len(index) {
+		t.Errorf("%d of %v are listed, and the index is now %v", listed, index, fsys.index)
 	}
 }

@@ -65,10 +65,11 @@ func with(locks []lock, added lock) []lock {
 }
 
 // setLocks gives a file new locks, which differ from the old only in one client's.
+// It may return errAgain.
 func (s *state) setLocks(cl *client, f *openFile, locks []lock) status {
 	more := len(locks) - len(f.locks)
-	if more > 0 && !s.within("MaxLocks", s.cfg.MaxLocks, s.total.locks+more, cl.locks+more) {
-		return proto.ErrNoSpace
+	if st := s.roomFor(cl, more, func(u usage) int { return u.locks }, "MaxLocks", s.cfg.MaxLocks); st != ok {
+		return st
 	}
 	f.locks = trim(locks)
 	s.count(cl, usage{locks: more})
@@ -178,8 +179,8 @@ func (c *call) grantLock(open *holding, owner string, wanted lock) status {
 	if i >= 0 {
 		wanted.holder = open.lockOwners[i]
 	} else {
-		if !s.within("MaxLocks", s.cfg.MaxLocks, s.total.lockOwners+1, cl.lockOwners+1) {
-			return proto.ErrNoSpace
+		if st := s.roomFor(cl, 1, func(u usage) int { return u.lockOwners }, "MaxLocks", s.cfg.MaxLocks); st != ok {
+			return st
 		}
 		wanted.holder = s.newHolding(cl, f, []byte(owner))
 		wanted.holder.open = open
@@ -241,7 +242,10 @@ func (c *call) unlock4() status {
 		return st
 	}
 	f := hole.holder.file
-	if st = s.setLocks(c.session.client, f, without(f.locks, hole)); st == ok {
+	for st = errAgain; st == errAgain; {
+		st = s.setLocks(c.session.client, f, without(f.locks, hole))
+	}
+	if st == ok {
 		c.putStateID(hole.holder.advance())
 	}
 	return st

@@ -68,14 +68,13 @@ func (c *call) open4() status {
 		return st
 	}
 	// If the name has gone to another file before the first could be held, that one is opened.
-	for last := Handle(""); ; last = args.found {
+	for range maxRaces {
+		last := args.found
 		if st = c.open(&args); st != proto.ErrStale || args.claim != proto.ClaimNull || args.found == last {
 			return st
 		}
-		if c.ctx.Err() != nil {
-			return proto.ErrDelay
-		}
 	}
+	return proto.ErrDelay
 }
 
 func (c *call) open(args *openArgs) (st status) {
@@ -109,6 +108,11 @@ func (c *call) open(args *openArgs) (st status) {
 	// The hold comes first, so that the check also shows that the file was still there to hold.
 	args.found = f.handle
 	release := c.s.backend.Hold(f.handle)
+	defer func() {
+		if release != nil {
+			s.letGo(release)
+		}
+	}()
 	if !created { // Whoever has made a file may use it, whatever its mode.
 		st = c.mayOpen(&f, needs)
 	}
@@ -116,12 +120,9 @@ func (c *call) open(args *openArgs) (st status) {
 		st = c.mayGoOn(&f, needs)
 	}
 	if st != ok {
-		if release != nil {
-			release()
-		}
 		return st
 	}
-	id, undo, st := c.grantOpen(f.handle, release, args, needs)
+	id, undo, st := c.grantOpen(f.handle, &release, args, needs)
 	if st == ok && truncate {
 		if st = c.setattr(&f, Change{Size: args.change.Size}); st != ok {
 			undo()
@@ -195,16 +196,13 @@ func (c *call) mayGoOn(f *file, access uint32) (st status) {
 }
 
 func (s *state) roomToOpen(cl *client) status {
-	if !s.within("MaxOpens", s.cfg.MaxOpens, s.total.opens+1, cl.opens+1) {
-		return proto.ErrNoSpace
-	}
-	return ok
+	return s.roomFor(cl, 1, func(u usage) int { return u.opens }, "MaxOpens", s.cfg.MaxOpens)
 }
 
 // grantOpen makes an owner's open of a file, or widens the one that it has. needs is
-// the access that must not be denied by another. It takes over release, which ends the
-// backend's hold. undo takes the grant back.
-func (c *call) grantOpen(h Handle, release func(), args *openArgs, needs uint32) (id proto.StateID, undo func(), st status) {
+// the access that must not be denied by another. A new open takes over *release, which
+// ends the backend's hold, and sets it to nil. undo takes the grant back.
+func (c *call) grantOpen(h Handle, release *func(), args *openArgs, needs uint32) (id proto.StateID, undo func(), st status) {
 	s, cl := c.s.state, c.session.client
 	var open *holding
 	var access, deny uint32 // as they were
@@ -227,7 +225,7 @@ func (c *call) grantOpen(h Handle, release func(), args *openArgs, needs uint32)
 				return st
 			}
 			open = s.newHolding(cl, f, args.owner)
-			open.release, release = release, nil
+			open.release, *release = *release, nil
 			f.opens, s.files[h] = open.join(f.opens), f
 			s.count(cl, usage{opens: 1})
 		}
@@ -236,9 +234,6 @@ func (c *call) grantOpen(h Handle, release func(), args *openArgs, needs uint32)
 		id = open.advance()
 		return ok
 	})
-	if release != nil {
-		release()
-	}
 	return id, func() {
 		s.mu.Lock()
 		defer s.unlock()

@@ -27,8 +27,9 @@ type roster struct {
 	closed bool       // is guarded by saving
 
 	mu             sync.Mutex
-	keys           map[rosterKey]bool
-	version, saves uint64 // of keys, and of what the file has
+	keys           map[rosterKey]uint64 // with the version that added each
+	version, saves uint64               // of keys, and of what the file has
+	removed        uint64               // the last version to remove a client that the file had
 }
 
 // A rosterKey stands for a client's owner and principal.
@@ -53,7 +54,7 @@ const (
 )
 
 func loadRoster(dir string, lease time.Duration) (*roster, error) {
-	r := &roster{server: rand.Text(), grace: lease, keys: make(map[rosterKey]bool)}
+	r := &roster{server: rand.Text(), grace: lease, keys: make(map[rosterKey]uint64)}
 	if dir == "" {
 		return r, nil
 	}
@@ -93,7 +94,7 @@ func (r *roster) read(lease time.Duration) error {
 	}
 	r.server = stored.Server
 	for _, key := range stored.Clients {
-		r.keys[key] = true
+		r.keys[key] = 0
 	}
 	if len(r.keys) > 0 {
 		r.grace = max(lease, time.Duration(stored.Lease)*time.Second)
@@ -107,24 +108,35 @@ func (r *roster) read(lease time.Duration) error {
 func (r *roster) members() map[rosterKey]bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return maps.Clone(r.keys)
+	members := make(map[rosterKey]bool)
+	for key := range r.keys {
+		members[key] = true
+	}
+	return members
 }
 
-func (r *roster) add(key rosterKey) {
+// add adds a client, and reports whether the file already has it and has lost all that
+// were removed. Other new clients do not matter, so a full disk keeps out only those.
+func (r *roster) add(key rosterKey) (saved bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.keys[key] {
-		r.keys[key] = true
+	if _, found := r.keys[key]; !found {
 		r.version++
+		r.keys[key] = r.version
 	}
+	return r.saves >= max(r.keys[key], r.removed) || r.dir == nil
 }
 
 func (r *roster) remove(key rosterKey) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.keys[key] {
-		delete(r.keys, key)
-		r.version++
+	added, found := r.keys[key]
+	if !found {
+		return
+	}
+	delete(r.keys, key)
+	if r.version++; added <= r.saves { // Otherwise it has been granted nothing that it could reclaim.
+		r.removed = r.version
 	}
 }
 

@@ -97,6 +97,7 @@ type Server struct {
 	replies  *drc.Cache // in front of version 3
 	state    *state     // of version 4.1
 	verifier atomic.Uint64
+	syncers  syncers
 	counts   counts
 	metrics  metric.Registration // may be nil
 
@@ -129,6 +130,7 @@ func New(backend Backend, cfg *Config) (*Server, error) {
 	}
 	s.log = logqueue.New(s.cfg.Telemetry.Logger)
 	s.verifier.Store(rand.Uint64())
+	s.syncers.files = make(map[Handle]*sharedSyncer)
 	var err error
 	if s.state, err = newState(&s.cfg, s.info.StateDir, s.log); err != nil {
 		return nil, fmt.Errorf("nfsd: %w", err)

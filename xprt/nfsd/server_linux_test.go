@@ -13,7 +13,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -135,33 +134,11 @@ func TestVersion3RunsAChangeOnce(t *testing.T) {
 	p.call3(proto.ErrExist, proto.ProcCreate, top, "new", proto.CreateExclusive, uint64(8))
 }
 
-// A flaky is a backend whose storage fails when it is told to.
-type flaky struct {
-	nfsd.Backend
-	syncs, losses atomic.Uint64
-	sync          func() error
-	write         error
-}
-
-func (f *flaky) Losses() uint64 { return f.losses.Load() }
-
-func (f *flaky) Write(ctx context.Context, c *nfsd.Caller, h nfsd.Handle, offset int64, data []byte) (nfsd.Attr, error) {
-	if f.write != nil {
-		return nfsd.Attr{}, f.write
-	}
-	return f.Backend.Write(ctx, c, h, offset, data)
-}
-
-func (f *flaky) Sync(context.Context, *nfsd.Caller, nfsd.Handle) error {
-	f.syncs.Add(1)
-	return f.sync()
-}
-
 func TestVerifierChangesWhenDataMayBeLost(t *testing.T) {
 	dir, _ := export(t, "file")
-	b := &flaky{Backend: dir, sync: func() error { return nil }}
+	b := &flaky{Backend: dir}
 	p := connect(t, newServer(t, b, trusting), "c").ready()
-	file, commit := p.at("file"), xdr(proto.OpCommit, uint64(0), 0)
+	file := p.at("file")
 	write := func(how int, wantSyncs uint64) (verifier uint64) {
 		t.Helper()
 		b.syncs.Store(0)
@@ -172,23 +149,23 @@ func TestVerifierChangesWhenDataMayBeLost(t *testing.T) {
 		return d.Uint64()
 	}
 	last := write(proto.Unstable, 0)
-	if write(proto.DataSync, 1) != last || write(proto.FileSync, 1) != last || p.do(proto.OK, file, commit).Uint64() != last || b.syncs.Load() != 2 {
+	if write(proto.DataSync, 1) != last || write(proto.FileSync, 1) != last || p.do(proto.OK, file, commitOp).Uint64() != last || b.syncs.Load() != 2 {
 		t.Error("the verifier changes with no loss, or COMMIT does not sync")
 	}
 	// One user at a quota must not make all others write again.
-	b.write = syscall.EDQUOT
+	b.write = fail(syscall.EDQUOT)
 	p.do(proto.ErrDQuot, file, writeOp(proto.StateID{}, proto.Unstable, "data"))
 	if b.write = nil; write(proto.Unstable, 0) != last {
 		t.Error("the verifier changes for a refused WRITE")
 	}
 	for _, loss := range []func(){
 		func() {
-			b.sync = func() error { return syscall.ENOSPC }
-			p.do(proto.ErrNoSpace, file, commit)
+			b.sync = fail(syscall.ENOSPC)
+			p.do(proto.ErrNoSpace, file, commitOp)
 		},
 		func() { b.losses.Add(1) },
 		func() {
-			b.sync = func() error { b.losses.Add(1); return nil }
+			b.sync = func(context.Context) error { b.losses.Add(1); return nil }
 			p.do(proto.ErrDelay, file, writeOp(proto.StateID{}, proto.FileSync, "data"))
 		},
 		func() { p = connect(t, newServer(t, b, trusting), "c").ready() },

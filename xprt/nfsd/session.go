@@ -194,6 +194,10 @@ func (c *call) createSession() status {
 	}
 	if !cl.confirmed {
 		if old := s.confirmed[cl.owner]; old != nil {
+			// A WRITE from before the client's restart must not land once another has its lock.
+			if ownCall := c.session != nil && c.session.client == old; old.running > 1 || old.running == 1 && !ownCall {
+				return proto.ErrDelay
+			}
 			s.evict(old)
 		}
 		delete(s.unconfirmed, cl.owner)

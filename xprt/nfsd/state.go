@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/logqueue"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/contain"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -130,8 +131,18 @@ func (s *state) unlock() {
 	s.releases = nil
 	s.mu.Unlock()
 	for _, release := range releases {
-		release()
+		s.letGo(release)
 	}
+}
+
+// letGo ends a backend's hold. It contains a panic, since it may run on a timer's
+// goroutine, and other holds may be waiting behind it.
+func (s *state) letGo(release func()) {
+	contain.Run(release, func(err error) {
+		if err != nil {
+			s.log.Log(slog.LevelError, "the backend failed to release a file", slog.Any("cause", err))
+		}
+	})
 }
 
 // close drops every client, but leaves it on the roster for the next server.
@@ -191,7 +202,7 @@ func (s *state) acquire(cl *client, reclaim bool, grant func() status) status {
 		st := s.mayAcquire(cl, reclaim)
 		if st == ok {
 			st = errAgain
-			if s.roster.add(cl.key); s.roster.saved() {
+			if s.roster.add(cl.key) {
 				st = grant()
 			}
 		}
@@ -209,18 +220,44 @@ func (s *state) acquire(cl *client, reclaim bool, grant func() status) status {
 func (s *state) saveRoster() bool {
 	err := s.roster.save()
 	if err != nil {
-		s.log.Log(slog.LevelError, "cannot save the list of clients, without which none can open a file", slog.Any("cause", err))
+		s.log.Log(slog.LevelError, "cannot save the list of clients, without which new ones cannot open a file", slog.Any("cause", err))
 	}
 	return err == nil
 }
 
-// within reports whether a client may have more of something, and logs it if not.
-func (s *state) within(setting string, limit, ofAll, ofClient int) bool {
-	if ofAll <= limit && ofClient <= max(limit/4, 1) {
-		return true
+// roomFor says whether a client may have more of what count gives and a setting limits.
+// If there is no room but a client whose lease has run out has some, it evicts that
+// client and returns errAgain.
+func (s *state) roomFor(cl *client, more int, count func(usage) int, setting string, limit int) status {
+	switch {
+	case count(cl.usage)+more > max(limit/4, 1):
+	case count(s.total)+more <= limit:
+		return ok
+	case s.evictOldest(func(other *client) bool { return count(other.usage) > 0 }):
+		return errAgain
 	}
+	s.logLimit(setting, limit)
+	return proto.ErrNoSpace
+}
+
+func (s *state) logLimit(setting string, limit int) {
 	s.log.Log(slog.LevelWarn, "a client is refused for a limit", slog.String("setting", setting), slog.Int("limit", limit))
-	return false
+}
+
+// evictOldest evicts the client that has been silent for longest, of those that have no
+// lease and are worth it. It reports whether there was one.
+func (s *state) evictOldest(worth func(*client) bool) bool {
+	var oldest *client
+	for _, cl := range s.clients {
+		leased := cl.confirmed && !s.silentFor(cl, s.cfg.Lease)
+		if !leased && worth(cl) && (oldest == nil || cl.renewed.Before(oldest.renewed)) {
+			oldest = cl
+		}
+	}
+	if oldest != nil {
+		s.evict(oldest)
+	}
+	return oldest != nil
 }
 
 func (s *state) silentFor(cl *client, d time.Duration) bool {
@@ -272,21 +309,12 @@ func (s *state) drop(cl *client) {
 	cl.gone = true
 }
 
-// add adds a new client, if need be in the place of the one that has been silent for
-// longest, if that has no lease. It reports whether there was room.
+// add adds a new client, if need be in the place of one that has no lease. It reports
+// whether there was room.
 func (s *state) add(cl *client) bool {
-	if len(s.clients) >= s.cfg.MaxClients {
-		var oldest *client
-		for _, other := range s.clients {
-			leased := other.confirmed && !s.silentFor(other, s.cfg.Lease)
-			if !leased && (oldest == nil || other.renewed.Before(oldest.renewed)) {
-				oldest = other
-			}
-		}
-		if oldest == nil {
-			return s.within("MaxClients", s.cfg.MaxClients, len(s.clients)+1, 0)
-		}
-		s.evict(oldest)
+	if len(s.clients) >= s.cfg.MaxClients && !s.evictOldest(func(*client) bool { return true }) {
+		s.logLimit("MaxClients", s.cfg.MaxClients)
+		return false
 	}
 	s.clients[cl.id], s.unconfirmed[cl.owner] = cl, cl
 	if s.sweeper == nil {

@@ -47,20 +47,16 @@ func TestCallThatIsStuck(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		unstick := make(chan struct{})
-		b := &flaky{Backend: dir, sync: func() error {
+		b := &flaky{Backend: dir, sync: func(ctx context.Context) error {
 			<-unstick
-			panic("a fault in the backend")
+			return panics(ctx)
 		}}
 		srv := newServer(t, b, trusting)
 		p := connect(t, srv, "stuck").ready()
 		file := p.at("file")
 		p.open(proto.OK, file, "o", proto.ShareBoth, proto.ShareWrite)
-		commit := []raw{p.sequence(true), file, xdr(proto.OpCommit, uint64(0), 0)}
-		msg := p.compoundMessage(commit...)
-		go func() {
-			defer func() { _ = recover() }()
-			p.send(context.Background(), msg)
-		}()
+		commit := []raw{p.sequence(true), file, commitOp}
+		go p.sendAndForget(context.Background(), p.compoundMessage(commit...))
 		time.Sleep(3 * lease)
 
 		// Its slot and its lease are kept, and others are served.
@@ -296,13 +292,58 @@ func TestStoredClients(t *testing.T) {
 }
 
 func TestNoOpenUnlessTheClientIsOnDisk(t *testing.T) {
-	dir, _ := export(t, "file")
-	p := connect(t, newServer(t, dir, trusting), "c").ready()
-	file, blocker := p.at("file"), dir.Info().StateDir+"/clients.json.new"
-	must(t, os.MkdirAll(blocker+"/full", 0o700))
-	p.open(proto.ErrServerFault, file, "o", proto.ShareRead, 0)
-	must(t, os.RemoveAll(blocker))
-	p.do(proto.OK, file, xdr(proto.OpOpen, 0, proto.ShareRead, 0, p.id, "o", proto.OpenNoCreate, proto.ClaimFH), closeCurrent)
+	synctest.Test(t, func(t *testing.T) {
+		dir, _ := export(t, "file")
+		srv := newServer(t, dir, trusting)
+		known, p := connect(t, srv, "known").ready(), connect(t, srv, "new").ready()
+		file, blocker := p.at("file"), dir.Info().StateDir+"/clients.json.new"
+		known.open(proto.OK, file, "o", proto.ShareRead, proto.ShareWrite)
+		must(t, os.MkdirAll(blocker+"/full", 0o700))
+		p.open(proto.ErrServerFault, file, "o", proto.ShareRead, 0)
+
+		// Neither its coming nor its going stops a client that is on the disk.
+		known.open(proto.OK, file, "2", proto.ShareRead, 0)
+		time.Sleep(4 * lease)
+		p.do(proto.ErrBadSession)
+		known.open(proto.OK, file, "3", proto.ShareRead, 0)
+
+		must(t, os.RemoveAll(blocker))
+		p = connect(t, srv, "new").ready()
+		p.do(proto.OK, file, p.openOp("o", proto.ShareRead, 0), closeCurrent)
+
+		// A client that has lost an open must be off the disk before another gets that.
+		must(t, os.MkdirAll(blocker+"/full", 0o700))
+		time.Sleep(lease + time.Second)
+		p.open(proto.ErrServerFault, file, "o", proto.ShareWrite, 0)
+	})
+}
+
+func TestExpiredClientsGiveUpTheirShareOfALimit(t *testing.T) {
+	for setting, cfg := range map[string]nfsd.Config{"MaxOpens": {MaxOpens: 8}, "MaxLocks": {MaxLocks: 8}} {
+		t.Run(setting, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				dir, _ := export(t, "file")
+				srv := newServer(t, dir, &cfg)
+				live := connect(t, srv, "live").ready()
+				file := live.at("file")
+				use := func(p *peer, want uint32) {
+					t.Helper()
+					p.do(want, file, p.openOp("o", proto.ShareRead, 0), lockOp(proto.LockRead, false, 0, 9, proto.CurrentStateID, "l"))
+				}
+				var silent []*peer
+				for i := range 8 {
+					silent = append(silent, connect(t, srv, fmt.Sprint(i)).ready())
+					use(silent[i], proto.OK)
+					time.Sleep(time.Second)
+				}
+				use(live, proto.ErrNoSpace)
+				time.Sleep(lease)
+				use(live, proto.OK)
+				silent[0].do(proto.ErrBadSession)
+				silent[1].do(proto.OK)
+			})
+		})
+	}
 }
 
 func TestGraceWaitsForAClientThatIsReclaiming(t *testing.T) {

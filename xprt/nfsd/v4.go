@@ -10,6 +10,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/xprt"
+	"github.com/xprtrdma/xprtrdma/xprt/internal/linger"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -26,6 +27,9 @@ type compound struct {
 	cacheThis bool
 	replayed  bool // The whole reply is now the slot's.
 	uncached  bool // The call has run before, and its reply was not kept.
+
+	// stopLingering is set once the call's context outlasts its connection.
+	stopLingering func()
 }
 
 // A position is a current or saved handle, with the state ID that goes with it.
@@ -106,7 +110,12 @@ func (c *call) serveCompound() {
 	statusAt := c.out.Reserve()
 	c.out.Opaque(tag)
 	countAt := c.out.Reserve()
-	defer c.endSequence() // after a panic too
+	defer func() { // after a panic too
+		c.endSequence()
+		if c.stopLingering != nil {
+			c.stopLingering()
+		}
+	}()
 
 	st := ok
 	switch {
@@ -137,6 +146,7 @@ func (c *call) serveOperation() status {
 
 	st := c.admit(number)
 	if st == ok {
+		c.lingerFor(number)
 		st = c.observe(number)
 	}
 	if c.replayed {
@@ -160,6 +170,15 @@ func (c *call) serveOperation() status {
 	}
 	c.out.SetWord(statusAt, uint32(st))
 	return st
+}
+
+// lingerFor lets the rest of the call finish without its connection, if the operation is
+// a change whose reply the client will ask for again. Half of one could not be repeated:
+// an exclusive create would fail on its own file. A WRITE can simply run again.
+func (c *call) lingerFor(number uint32) {
+	if c.cacheThis && c.stopLingering == nil && operations[number].flags&changes != 0 && number != proto.OpWrite {
+		c.ctx, c.stopLingering = linger.Context(c.ctx, c.req, linger.Default)
+	}
 }
 
 // admit says whether an operation may run at this point (RFC 8881, section 15.1.3).

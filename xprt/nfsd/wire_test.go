@@ -58,6 +58,7 @@ type peer struct {
 
 	// These are for version 4.1.
 	name    string
+	boots   uint64 // how often its machine has restarted
 	id      uint64
 	session raw
 	seq     uint32
@@ -151,7 +152,7 @@ var roomy = proto.Channel{MaxRequest: 2 << 20, MaxResponse: 2 << 20, MaxCached: 
 
 func (p *peer) exchangeID(want uint32) (createSeq uint32) {
 	p.t.Helper()
-	d := p.alone(want, xdr(proto.OpExchangeID, uint64(1), p.name, 0, proto.ProtectNone, 0))
+	d := p.alone(want, xdr(proto.OpExchangeID, 1+p.boots, p.name, 0, proto.ProtectNone, 0))
 	p.id = d.Uint64()
 	return d.Word()
 }
@@ -187,7 +188,11 @@ func (p *peer) at(name string) raw {
 
 func (p *peer) open(want uint32, file raw, owner string, access, deny int) proto.StateID {
 	p.t.Helper()
-	return p.do(want, file, xdr(proto.OpOpen, 0, access, deny, p.id, owner, proto.OpenNoCreate, proto.ClaimFH)).StateID()
+	return p.do(want, file, p.openOp(owner, access, deny)).StateID()
+}
+
+func (p *peer) openOp(owner string, access, deny int) raw {
+	return xdr(proto.OpOpen, 0, access, deny, p.id, owner, proto.OpenNoCreate, proto.ClaimFH)
 }
 
 func (p *peer) reclaim(want uint32, file raw) proto.StateID {

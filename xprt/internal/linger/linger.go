@@ -1,4 +1,6 @@
-package drc
+// Package linger lets a call that must not run twice finish after its connection has
+// ended, so that there is a reply for the client's repeat.
+package linger
 
 import (
 	"context"
@@ -6,6 +8,9 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/xprt"
 )
+
+// Default is how long a call usually lingers.
+const Default = 2 * time.Minute
 
 // smallCall is the most memory that a call may hold and still linger when its
 // server is short of it. It covers the calls that a second run harms most, such as
@@ -31,9 +36,10 @@ func yieldsAt(req *xprt.Request) <-chan struct{} {
 	return req.Origin.Conn.Reclaimed()
 }
 
-// outlive returns a context with conn's values that ends linger after it. It ends
-// sooner if reclaimed is closed.
-func outlive(conn context.Context, linger time.Duration, reclaimed <-chan struct{}) (context.Context, func()) {
+// Context returns a context for req that has the values of its connection's, and ends
+// linger after that. It ends sooner if the server needs the memory of a large call.
+func Context(conn context.Context, req *xprt.Request, linger time.Duration) (context.Context, func()) {
+	reclaimed := yieldsAt(req)
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(conn))
 	stop := context.AfterFunc(conn, func() {
 		select {

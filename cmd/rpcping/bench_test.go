@@ -70,9 +70,9 @@ func TestBenchEveryOp(t *testing.T) {
 func TestBenchForADuration(t *testing.T) {
 	slow(t)
 	addr, _ := startServe(t, "--provider", "iwarp")
-	r := benchJSON(t, addr, "--op", "null", "--size", "1G", "--duration", "50ms")
+	r := benchJSON(t, addr, "--op", "null", "--size", "1G", "--duration", "500ms")
 	l := r.Latency
-	if r.Seconds < 0.05 || r.Calls == 0 || r.BytesPerS != 0 || l.Min <= 0 || !slices.IsSorted([]float64{l.Min, l.P50, l.P99, l.Max}) {
+	if r.Seconds < 0.5 || r.Calls == 0 || r.BytesPerS != 0 || l.Min <= 0 || !slices.IsSorted([]float64{l.Min, l.P50, l.P99, l.Max}) {
 		t.Errorf("%+v", r)
 	}
 }

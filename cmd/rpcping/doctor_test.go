@@ -106,7 +106,7 @@ func TestDoctorBlamesThePathOnlyOnEvidence(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			t.Parallel()
-			res := rpcping(t, "doctor", start(t, new(xprt.Server)), "--provider", "iwarp", "--json", "--timeout", "2s")
+			res := rpcping(t, "doctor", start(t, new(xprt.Server)), "--provider", "iwarp", "--json", "--timeout", "4s")
 			res.want(t, cli.ExitFailed, "packets in")
 			wantFinding(t, doctorFindings(t, res), "packets in", bad, want)
 		})

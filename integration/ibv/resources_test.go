@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"regexp"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -84,6 +85,21 @@ func descriptors(t *testing.T) int {
 	return len(list)
 }
 
+// resources counts the objects of the guest's devices by their kind. It leaves out
+// contexts, since librdmacm keeps the one that it opens.
+func resources(t *testing.T, g *lab.Guest) map[string]int {
+	counts, shown := make(map[string]int), g.Run(t, "rdma resource show")
+	for _, match := range regexp.MustCompile(` (pd|cq|qp|cm_id|mr|srq) (\d+)`).FindAllStringSubmatch(shown, -1) {
+		n, err := strconv.Atoi(match[2])
+		must(t, err)
+		counts[match[1]] += n
+	}
+	if len(counts) < 5 {
+		t.Fatalf("cannot read the counts in %q", shown)
+	}
+	return counts
+}
+
 func TestThousandConnections(t *testing.T) {
 	inGuests(t, func(t *testing.T, g *lab.Guest) {
 		defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
@@ -106,20 +122,25 @@ func TestThousandConnections(t *testing.T) {
 			}
 			group.Wait()
 		}
-		// librdmacm keeps the one context that it opens.
-		resources := func() string {
-			return regexp.MustCompile(`ctx \d+`).ReplaceAllString(g.Run(t, "rdma resource show"), "")
-		}
-		before := resources()
+		before := resources(t, g)
 		run(1)
 		open := descriptors(t)
 		run(250)
-		eventually(t, resources, before)
+		// A count may fall, since the kernel may still have been freeing an earlier test's.
+		eventually(t, func() (grown string) {
+			for kind, n := range resources(t, g) {
+				if n > before[kind] {
+					grown += fmt.Sprintf("%d more of %s; ", n-before[kind], kind)
+				}
+			}
+			return grown
+		}, "")
 		if now := descriptors(t); now > open {
 			t.Errorf("%d descriptors are open, and were %d", now, open)
 		}
-		// Linux 6.1 says this whenever a port is queried.
-		if log := regexp.MustCompile(`.* speed is unknown.*\n?`).ReplaceAllString(g.KernelLog(t), ""); log != "" {
+		// Linux 6.1 says the first whenever a port is queried. The rest come when the host holds the guest up.
+		harmless := regexp.MustCompile(`.* (speed is unknown|hrtimer:|clocksource:|tsc:|sched_clock:|sched:|hogged CPU).*\n?`)
+		if log := harmless.ReplaceAllString(g.KernelLog(t), ""); log != "" {
 			t.Errorf("the kernel logged:\n%s", log)
 		}
 	})

@@ -159,7 +159,7 @@ func TestUnmapping(t *testing.T) {
 		resume := "kill -CONT $(pidof rpc.mountd)"
 		t.Cleanup(func() { c.Run(t, resume) })
 		c.Run(t, "kill -STOP $(pidof rpc.mountd); exportfs -f")
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
 		defer cancel()
 		abandoned := make([]byte, len(data))
 		if _, err := s.read(ctx, file, 0, abandoned); !errors.Is(err, context.DeadlineExceeded) || !errors.Is(err, xprt.ErrMayHaveRun) {

@@ -68,23 +68,27 @@ func (g *Guest) start(script string) (*Process, error) {
 		return err
 	})
 	go func() {
-		defer conn.Close()
-		for {
-			line, err := r.ReadString('\n')
-			rest, exit, _ := cutLast(line, "lab-exit:")
-			if status, bad := strconv.Atoi(strings.TrimSpace(exit)); bad == nil {
-				p.record(rest)
-				p.finish(status, nil)
-				return
-			}
-			p.record(line)
-			if err != nil {
-				p.finish(-1, err)
-				return
-			}
-		}
+		status, err := relay(p, r)
+		conn.Close() // before the script is seen to end, for tests that count descriptors
+		p.finish(status, err)
 	}()
 	return p, nil
+}
+
+// relay records what a script prints, and returns its exit status.
+func relay(p *Process, r *bufio.Reader) (int, error) {
+	for {
+		line, err := r.ReadString('\n')
+		rest, exit, _ := cutLast(line, "lab-exit:")
+		if status, bad := strconv.Atoi(strings.TrimSpace(exit)); bad == nil {
+			p.record(rest)
+			return status, nil
+		}
+		p.record(line)
+		if err != nil {
+			return -1, err
+		}
+	}
 }
 
 func (g *Guest) died() error {

@@ -195,8 +195,8 @@ func TestDeferredChainsShareACall(t *testing.T) {
 		client.post(&verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Deferred})
 	}
 	client.Flush(false)
-	// Each poller may make its first poll meanwhile.
-	if n := runtime.NumCgoCall() - before; n > 8 {
+	// The pollers and the connection manager may make their first calls meanwhile.
+	if n := runtime.NumCgoCall() - before; n > 16 {
 		t.Errorf("32 chains took %d cgo calls", n)
 	}
 	client.do(&verbs.SendWR{Op: verbs.OpWrite})

@@ -23,21 +23,20 @@ import (
 // calls counts the calls that do makes, without those that only renew the lease or close files.
 func (r *rig) calls(do func()) int {
 	count := func() int {
-		if r.version == "3" {
-			return r.Calls("NFS")
+		for {
+			all := r.Calls("NFS")
+			if r.version == "3" {
+				return all
+			}
+			// The three counts are out of step if a CLOSE has come between them.
+			if n := r.Calls("PUTFH") - r.Calls("CLOSE") - r.Calls("SAVEFH"); r.Calls("NFS") == all {
+				return n
+			}
 		}
-		return r.Calls("PUTFH") - r.Calls("CLOSE") - r.Calls("SAVEFH")
 	}
-	settled := func() (n int) { // The counts of a CLOSE that is running may be out of step.
-		for old := -1; n != old; n = count() {
-			old = n
-			time.Sleep(time.Millisecond)
-		}
-		return n
-	}
-	before := settled()
+	before := count()
 	do()
-	return settled() - before
+	return count() - before
 }
 
 func TestCallsOfEachOperation(t *testing.T) {

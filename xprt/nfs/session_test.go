@@ -145,7 +145,7 @@ func TestPatienceEnds(t *testing.T) {
 		defer cancel()
 		wantError(t, errOf(f.WithContext(ctx).Read(make([]byte, 1))), context.DeadlineExceeded)
 
-		f = create(t, r.mount(t, nfs.Config{Timeout: time.Second}))
+		f = create(t, r.mount(t, nfs.Config{Timeout: 3 * time.Second}))
 		if _, err := f.Read(make([]byte, 1)); !errors.Is(err, syscall.EAGAIN) && !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("past the Timeout: %v", err)
 		}

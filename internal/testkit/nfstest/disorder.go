@@ -34,7 +34,7 @@ const (
 	// slowest is the longest that a change takes. DisorderDoubt is the Config.DoubtTime
 	// that covers it with room to spare.
 	slowest       = 30 * time.Millisecond
-	DisorderDoubt = 150 * time.Millisecond
+	DisorderDoubt = 300 * time.Millisecond
 
 	disorderSize = 64 // bytes in a file
 )

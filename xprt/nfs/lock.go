@@ -160,12 +160,12 @@ func (c *v4) changeLock(ctx context.Context, st *openState, r lockedRange, take 
 	outcome := make(chan error)
 	started := c.chores.spawn(func() {
 		defer st.busy.Release(1)
-		err := c.sendLockChange(st, r, take)
+		err := c.applyLockChange(st, r, take)
 		select {
 		case outcome <- err:
 		case <-ctx.Done():
 			if take && !held && err == nil {
-				_ = c.sendLockChange(st, r, false) // If this fails, Close frees it.
+				_ = c.applyLockChange(st, r, false) // If this fails, Close frees it.
 			}
 		}
 	})
@@ -181,7 +181,57 @@ func (c *v4) changeLock(ctx context.Context, st *openState, r lockedRange, take 
 	}
 }
 
-// sendLockChange sends a LOCK or a LOCKU until one session has answered it. The caller holds st.busy.
+// A lockChange is a LOCK or a LOCKU that lets others into a range that the file holds.
+type lockChange struct {
+	lockedRange
+	take    bool // The range stays locked, but shared.
+	assumed bool // It has been applied to the file's locks without the server's word.
+}
+
+// yield applies the change that is under way, if any, before the file's locks are reclaimed.
+// The server may have made it before it restarted, and given the range to another client.
+// The caller holds st.mu.
+func (st *openState) yield() {
+	ch := st.change
+	if ch == nil {
+		return
+	}
+	left := ch.without(st.locks)
+	for _, l := range st.locks {
+		if ch.take && l.overlaps(ch.lockedRange) {
+			left = append(left, lockedRange{max(l.first, ch.first), min(l.last, ch.last), true})
+		}
+	}
+	st.locks, ch.assumed = left, true
+}
+
+// applyLockChange takes or frees a range. The caller holds st.busy.
+func (c *v4) applyLockChange(st *openState, r lockedRange, take bool) error {
+	st.mu.Lock()
+	letsIn := slices.ContainsFunc(st.locks, func(l lockedRange) bool { return l.overlaps(r) && (!take || r.shared && !l.shared) })
+	st.mu.Unlock()
+	if !letsIn {
+		return c.sendLockChange(st, r, take)
+	}
+	// A write that is in doubt must land while the lock still guards it.
+	if err := c.await(c.active, new(fileScope(st.handle))); err != nil {
+		return err
+	}
+	ch := &lockChange{lockedRange: r, take: take}
+	st.mu.Lock()
+	st.change = ch
+	st.mu.Unlock()
+	err := c.sendLockChange(st, r, take)
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.change = nil
+	if err != nil && ch.assumed && st.err == nil {
+		st.err = ErrLockLost // After an error, the user counts on the locks as they were.
+	}
+	return err
+}
+
+// sendLockChange sends a LOCK or a LOCKU until one session has answered it.
 func (c *v4) sendLockChange(st *openState, r lockedRange, take bool) error {
 	for p := (pacer{deadline: c.deadline()}); ; {
 		s, err := c.current(c.active, p.deadline)

@@ -355,3 +355,21 @@ func TestAppendBehindACancelledOne(t *testing.T) {
 		}
 	})
 }
+
+func TestCancelledWriteDoesNotOutliveItsLock(t *testing.T) {
+	for name, letIn := range map[string]func(*nfs.File) error{
+		"Unlock":        func(f *nfs.File) error { return f.Unlock(nfs.Lock{}) },
+		"a shared lock": func(f *nfs.File) error { return f.Lock(nfs.Lock{Shared: true}) },
+		"Close":         (*nfs.File).Close,
+	} {
+		t.Run(name, func(t *testing.T) {
+			var f *nfs.File
+			_, _, release := cancelStuck(t, "4.1", "WRITE", func(ctx context.Context, fsys *nfs.FS) error {
+				f = open(t, fsys, os.O_RDWR)
+				must(t, f.Lock(nfs.Lock{}))
+				return errOf(f.WithContext(ctx).WriteAt([]byte("cancelled"), 0))
+			})
+			wantWait(t, release, func() error { return letIn(f) })
+		})
+	}
+}

@@ -8,7 +8,9 @@ import (
 	"io"
 	"math"
 	"os"
+	"path/filepath"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -39,6 +41,40 @@ func TestLockIsClaimedBackAfterARestart(t *testing.T) {
 	must(t, f.Unlock(nfs.Lock{Length: 10}))
 	r.wantStable(t, "f", []byte("onetwo"))
 	wantLocked(t, other, true)
+}
+
+// The server lets another client into a range, and restarts before it has said so.
+func TestLockThatWasGivenUpIsNotClaimedBack(t *testing.T) {
+	for name, letIn := range map[string]func(*nfs.File) error{
+		"Unlock":        func(f *nfs.File) error { return f.Unlock(nfs.Lock{}) },
+		"a shared lock": func(f *nfs.File) error { return f.Lock(nfs.Lock{Shared: true}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			var r *rig
+			var other *nfs.File
+			var armed atomic.Bool
+			r = start(t, "4.1", faults{After: func(op string, _ int) {
+				if (op == "LOCK" || op == "LOCKU") && armed.Swap(false) {
+					if got, err := other.TryLock(nfs.Lock{Shared: true}); !got {
+						t.Error("the other client is kept out:", err)
+					}
+					r.Restart()
+					if _, err := other.Stat(); err != nil { // It claims its lock back first.
+						t.Error(err)
+					}
+					r.Cut()
+				}
+			}})
+			f := create(t, r.mount(t, nfs.Config{}))
+			other = open(t, r.mount(t, nfs.Config{}), os.O_RDWR)
+			must(t, f.Lock(nfs.Lock{}))
+			armed.Store(true)
+			must(t, letIn(f))
+			must(t, other.Unlock(nfs.Lock{}))
+			wantLocked(t, other, name == "Unlock")
+			must(t, f.Close())
+		})
+	}
 }
 
 // The server forgets what is open, in each of the ways that it can.
@@ -117,6 +153,33 @@ func TestCancelledCallsLeaveNothingHeld(t *testing.T) {
 	f := open(t, fsys, os.O_RDWR)
 	cancelled(func(ctx context.Context) error { return f.WithContext(ctx).Lock(nfs.Lock{}) })
 	must(t, open(t, fsys, os.O_RDWR).Lock(nfs.Lock{}))
+}
+
+func TestUnmountRightAfterACancelledOpen(t *testing.T) {
+	s := newServed(t)
+	must(t, os.WriteFile(s.dir+"/f", nil, 0o644))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	srv, returned := s.server(t), make(chan struct{})
+	var armed atomic.Bool
+	s.listen(t, "127.0.0.1", xprt.HandlerFunc(func(conn context.Context, req *xprt.Request, resp *xprt.Response) {
+		srv.ServeRPC(conn, req, resp)
+		if armed.Swap(false) {
+			cancel()
+			<-returned
+		}
+	}))
+	fsys := s.mount(t, "", "4.1", nfs.Config{})
+	armed.Store(true)
+	wantError(t, errOf(fsys.Open(ctx, "f")), context.Canceled)
+	err := fsys.Close()
+	close(returned)
+	must(t, err)
+	// After a restart, the server would keep others waiting for any client that is listed here.
+	lists, _ := filepath.Glob(s.state + "/*/clients.json")
+	if list, err := os.ReadFile(strings.Join(lists, " ")); err != nil || !bytes.Contains(list, []byte(`"clients":null`)) {
+		t.Errorf("the server's list of clients is %s, %v", list, err)
+	}
 }
 
 func TestFilesThatNobodyCloses(t *testing.T) {

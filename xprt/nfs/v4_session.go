@@ -337,8 +337,17 @@ func (c *v4) close(ctx context.Context) {
 
 	s := c.session.Load()
 	s.lose(statusBadSession)
-	c.destroySession(ctx, s)
-	c.manage(ctx, s.routes, nfsproto.OpDestroyClientID, func(e *nfsproto.Encoder) { e.Uint64(s.client.id) })
+	destroy := func(s *session) Status {
+		c.destroySession(ctx, s)
+		return c.manage(ctx, s.routes, nfsproto.OpDestroyClientID, func(e *nfsproto.Encoder) { e.Uint64(s.client.id) })
+	}
+	if destroy(s) == nfsproto.ErrClientIDBusy {
+		// A cancelled OPEN has left a file open. A new verifier makes the server drop it.
+		copy(c.client.verifier[:], rand.Text())
+		if s, err := c.newSession(ctx); err == nil {
+			destroy(s)
+		}
+	}
 }
 
 func (c *v4) destroySession(ctx context.Context, s *session) {
@@ -346,8 +355,8 @@ func (c *v4) destroySession(ctx context.Context, s *session) {
 }
 
 // manage sends one operation outside the session, again while the server is busy
-// with calls that were cancelled. Nothing depends on its outcome.
-func (c *v4) manage(ctx context.Context, routes []*route, op uint32, putArgs func(*nfsproto.Encoder)) {
+// with calls that were cancelled. It returns the last status, which is 0 if there was no reply.
+func (c *v4) manage(ctx context.Context, routes []*route, op uint32, putArgs func(*nfsproto.Encoder)) Status {
 	r := c.newCompound(c.ownerCred)
 	defer r.free()
 	r.routes = routes
@@ -355,7 +364,8 @@ func (c *v4) manage(ctx context.Context, routes []*route, op uint32, putArgs fun
 	putArgs(&r.args)
 	for c.exchange(ctx, r) == nil && r.status == nfsproto.ErrDelay {
 		if c.backOff(ctx, &r.pacer, errAbandoned) != nil {
-			return
+			break
 		}
 	}
+	return r.status
 }

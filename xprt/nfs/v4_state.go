@@ -35,7 +35,8 @@ type openState struct {
 	busy *semaphore.Weighted
 
 	mu     sync.Mutex
-	epoch  uint64 // of the client ID that the IDs belong to, or 0 if there are none
+	change *lockChange // that is under way, or nil
+	epoch  uint64      // of the client ID that the IDs belong to, or 0 if there are none
 	id     nfsproto.StateID
 	lockID nfsproto.StateID // zero before the epoch's first lock
 	locks  []lockedRange
@@ -345,7 +346,7 @@ func (c *v4) revoked(st *openState, id nfsproto.StateID) {
 
 // loseLocks makes the file fail from now on if it holds a lock. The caller holds st.mu.
 func (st *openState) loseLocks() {
-	if len(st.locks) > 0 && st.err == nil {
+	if (len(st.locks) > 0 || st.change != nil) && st.err == nil {
 		st.err = ErrLockLost
 	}
 	st.locks = nil
@@ -379,11 +380,12 @@ func (c *v4) reclaim(ctx context.Context, s *session) error {
 // opened again when it is next used, unless it held a lock.
 func (c *v4) reclaimFile(ctx context.Context, s *session, st *openState) error {
 	st.mu.Lock()
-	locks := slices.Clone(st.locks)
 	needed := st.epoch != s.client.epoch && st.err == nil
 	if needed {
 		st.epoch = 0 // So a LOCK that the old session has just granted is asked for again.
+		st.yield()
 	}
+	locks := slices.Clone(st.locks)
 	st.mu.Unlock()
 	if !needed {
 		return nil

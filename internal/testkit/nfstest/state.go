@@ -174,7 +174,8 @@ func (s *Server) lock(c *compound, op string) Status {
 				return denied
 			}
 		}
-		o.locks = append(o.locks, l)
+		replaced := func(held nfs.Lock) bool { return held.Offset == l.Offset && held.Length == l.Length }
+		o.locks = append(slices.DeleteFunc(o.locks, replaced), l)
 	}
 	o.putID(c)
 	return 0

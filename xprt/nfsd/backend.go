@@ -13,8 +13,8 @@ import (
 //
 // The methods run concurrently. They must not keep a Caller or a buffer. The
 // context carries the operation's span. It ends with the client's connection, or up
-// to two minutes later for a change that could not be repeated. A method may therefore
-// still be running when the server has been closed.
+// to two minutes later for Sync and for a change that could not be repeated. A method may
+// therefore still be running when the server has been closed.
 //
 // A name has 1 to 255 bytes, none of them a slash or a NUL, and is not "." or
 // "..", but see Lookup. An offset is not negative, and adding its length does not
@@ -59,11 +59,14 @@ type Backend interface {
 
 	// Write writes all of data, which lies where it arrived, and returns the file's
 	// new attributes. Reads must see the data at once, but it need not be stable.
+	// A Write that fails must not lose earlier ones, unless it counts that in Losses
+	// or makes the file's next Sync fail.
 	Write(ctx context.Context, c *Caller, file Handle, offset int64, data []byte) (Attr, error)
 
 	// Sync makes all that has been written to a file stable. The Syncs of one file take
 	// turns, and one may serve several callers. After an error, clients write again what
-	// they have not committed.
+	// they have not committed, unless it is ESTALE, EISDIR or EINVAL, which say that the
+	// file has no data to sync.
 	Sync(ctx context.Context, c *Caller, file Handle) error
 
 	// Losses counts the times that data may have been lost between its Write and

@@ -55,6 +55,12 @@ type flaky struct {
 	holds         atomic.Int32
 }
 
+func (f *flaky) Info() nfsd.Info {
+	info := f.Backend.Info()
+	info.NeverBlocks = false // A hook may.
+	return info
+}
+
 func (f *flaky) Losses() uint64 { return f.losses.Load() }
 
 func (f *flaky) Lookup(ctx context.Context, c *nfsd.Caller, dir nfsd.Handle, name string) (nfsd.Handle, nfsd.Attr, error) {
@@ -123,11 +129,14 @@ var exclusively = xdr(proto.CreateExclusive41, uint64(0x1234567812345678), 0, ""
 // The reply to a call whose connection has ended is kept for its repeat. It must not say
 // that the file has failed, however the backend reports the end.
 func TestCallWhoseConnectionEnds(t *testing.T) {
-	for name, tc := range map[string]struct{ cause, err error }{
-		"the context's error":    {io.EOF, context.Canceled},
-		"its cause, as net/http": {io.EOF, fmt.Errorf("PUT: %w", io.EOF)},
-		"a cause with a status":  {syscall.ENODEV, syscall.ENODEV},
-		"its own words, as gRPC": {io.EOF, errors.New("code = Canceled")},
+	for name, tc := range map[string]struct {
+		cause, err error
+		mayBeLoss  bool
+	}{
+		"the context's error":    {io.EOF, context.Canceled, false},
+		"its cause, as net/http": {io.EOF, fmt.Errorf("PUT: %w", io.EOF), false},
+		"a cause with a status":  {syscall.ENODEV, syscall.ENODEV, false},
+		"its own words, as gRPC": {io.EOF, errors.New("code = Canceled"), true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir, _ := export(t, "file")
@@ -148,8 +157,8 @@ func TestCallWhoseConnectionEnds(t *testing.T) {
 			_, d := p.send(t.Context(), write3)
 			p.expect(proto.ErrDelay, d)
 
-			if p.do(proto.OK, file, commitOp).Uint64() == before {
-				t.Error("the verifier is the same, though the error could have been a loss")
+			if changed := p.do(proto.OK, file, commitOp).Uint64() != before; changed != tc.mayBeLoss {
+				t.Errorf("the verifier has changed: %v", changed)
 			}
 		})
 	}
@@ -167,6 +176,11 @@ func TestReadThatWasWaitingForMemory(t *testing.T) {
 	read := []raw{p.sequence(false), file, readOp(proto.StateID{}, 100)}
 	ctx, cut := context.WithCancelCause(t.Context())
 	cut(io.EOF)
+	p.srv.ServeRPC(ctx, &xprt.Request{Msg: p.compoundMessage(read...), MaxReply: 1 << 20}, &xprt.Response{Memory: noMemory{}})
+	p.alone(proto.ErrDelay, read...)
+
+	// An OPEN makes the call outlast its connection.
+	read = []raw{p.sequence(true), file, p.openOp("o", proto.ShareRead, 0), readOp(proto.CurrentStateID, 100)}
 	p.srv.ServeRPC(ctx, &xprt.Request{Msg: p.compoundMessage(read...), MaxReply: 1 << 20}, &xprt.Response{Memory: noMemory{}})
 	p.alone(proto.ErrDelay, read...)
 }
@@ -221,6 +235,65 @@ func TestAnyFailureOfSyncChangesTheVerifier(t *testing.T) {
 			t.Errorf("the verifier is the same after failure %d", i)
 		}
 	}
+}
+
+func TestPanicInWriteChangesTheVerifier(t *testing.T) {
+	dir, _ := export(t, "file")
+	b := &flaky{Backend: dir}
+	p := connect(t, newServer(t, b, trusting), "c").ready()
+	file := p.at("file")
+	before := p.writeUnstable(file)
+	b.write = panics
+	p.sendAndForget(t.Context(), p.compoundMessage(p.sequence(false), file, writeOp(proto.StateID{}, proto.Unstable, "x")))
+	if p.do(proto.OK, file, commitOp).Uint64() == before {
+		t.Error("the verifier is the same")
+	}
+}
+
+func TestSyncOutlastsItsConnection(t *testing.T) {
+	dir, _ := export(t, "file")
+	p := connect(t, newServer(t, &flaky{Backend: dir, sync: context.Context.Err}, trusting), "c").ready()
+	file := p.at("file")
+	before := p.writeUnstable(file)
+	ctx, cut := context.WithCancel(t.Context())
+	cut()
+	p.send(ctx, p.compoundMessage(p.sequence(false), file, commitOp))
+	if p.do(proto.OK, file, commitOp).Uint64() != before {
+		t.Error("every client must write again what it has not committed")
+	}
+}
+
+// A file fails during each Sync of others.
+func TestFileThatKeepsFailingDoesNotHoldUpTheRest(t *testing.T) {
+	dir, _ := export(t, "sick", "a", "b", "c")
+	b := &flaky{Backend: dir}
+	srv := newServer(t, b, trusting)
+	p, neighbour := connect(t, srv, "c").ready(), connect(t, srv, "neighbour").ready()
+	sick := neighbour.at("sick")
+	b.sync = func(context.Context) error {
+		b.write = once(fail(syscall.EIO))
+		neighbour.do(proto.ErrIO, sick, writeOp(proto.StateID{}, proto.Unstable, "x"))
+		return nil
+	}
+	for _, name := range []string{"a", "b", "c"} { // One may share the sick file's hash.
+		file := p.at(name)
+		if before := p.writeUnstable(file); p.do(proto.OK, file, commitOp).Uint64() == before {
+			p.do(proto.OK, file, writeOp(proto.StateID{}, proto.FileSync, "x"))
+			neighbour.do(proto.ErrDelay, sick, failsDuringItsSync(b, p, sick))
+			return
+		}
+	}
+	t.Error("no COMMIT confirms its WRITE")
+}
+
+// failsDuringItsSync returns a stable WRITE, during whose Sync p's WRITE to the file fails.
+func failsDuringItsSync(b *flaky, p *peer, file raw) raw {
+	b.sync = func(context.Context) error {
+		b.write = fail(syscall.EIO)
+		p.do(proto.ErrIO, file, writeOp(proto.StateID{}, proto.Unstable, "x"))
+		return nil
+	}
+	return writeOp(proto.StateID{}, proto.FileSync, "x")
 }
 
 // Storage may report a loss only once, and to another client's Sync.

@@ -151,6 +151,12 @@ func (c *call) status(err error) status {
 	return st
 }
 
+// isPassing reports whether an error makes the client try again, as a lack of descriptors does.
+func isPassing(err error) bool {
+	errno, found := errors.AsType[syscall.Errno](err)
+	return found && proto.StatusOf(errno) == proto.ErrDelay
+}
+
 // A file is a handle with its attributes, if those are known.
 type file struct {
 	handle Handle
@@ -255,10 +261,15 @@ func (c *call) read(f *file, offset uint64, count uint32, overhead int) (data []
 	size := int(min(uint64(count), maxIO, uint64(room), math.MaxInt64-offset))
 
 	var result ReadResult
+	hasMemory := false
 	_, err := c.resp.Fill(size, func(buf []byte) (_ int, err error) {
+		hasMemory = true
 		result, err = c.s.backend.Read(c.ctx, &c.caller, f.handle, int64(offset), buf)
 		return 0, err
 	})
+	if !hasMemory && c.stopLingering != nil { // The connection has ended, though the context has not.
+		return nil, false, proto.ErrDelay
+	}
 	if result.Done != nil {
 		c.onDone(result.Done)
 	}
@@ -289,20 +300,26 @@ func (c *call) write(f *file, offset uint64, data []byte, how uint32) (committed
 		return 0, 0, proto.ErrFBig
 	}
 	// If the data is lost from here on, the COMMIT's verifier will differ from this one.
-	verifier = c.s.writeVerifier()
+	before, harmless := c.s.mark(f.handle), false
+	defer func() { // after a panic too
+		if !harmless {
+			c.s.noteFailure(f.handle) // Earlier writes may have gone with this one.
+		}
+	}()
 	attr, err := c.s.backend.Write(c.ctx, &c.caller, f.handle, int64(offset), data)
-	if st = c.update(f)(attr, err); st == proto.ErrIO || st == proto.ErrDelay && c.ctx.Err() != nil {
-		c.s.verifier.Add(1) // Earlier writes may have gone with this one.
+	st = c.update(f)(attr, err)
+	if harmless = st != proto.ErrIO; st == proto.ErrDelay && c.ctx.Err() != nil { // That may stand for EIO.
+		harmless = errors.Is(err, c.ctx.Err()) || errors.Is(err, context.Cause(c.ctx))
 	}
 	if st != ok {
 		return 0, 0, st
 	}
 	c.s.counts.bytesWritten.Add(int64(len(data)))
 	if how == proto.Unstable {
-		return proto.Unstable, verifier, ok
+		return proto.Unstable, before.verifier, ok
 	}
-	after, st := c.commit(f.handle)
-	if st == ok && after != verifier {
+	verifier, st = c.commit(f.handle, before)
+	if st == ok && verifier != before.verifier {
 		st = proto.ErrDelay // The data may have been lost before the Sync, so the client must send it again.
 	}
 	return proto.FileSync, verifier, st

@@ -31,6 +31,7 @@ type localDir struct {
 	rootID   fileID
 	proc     int // a descriptor of /proc/self/fd
 	volatile bool
+	noexec   bool     // The file system is mounted so.
 	lock     *os.File // of the state directory
 	losses   atomic.Uint64
 
@@ -86,7 +87,7 @@ func openDir(path, stateDir string) (_ *Dir, err error) {
 		return nil, err
 	}
 	d.finder.init(d, &statfs)
-	d.info.ReadOnly = statfs.Flags&unix.ST_RDONLY != 0
+	d.info.ReadOnly, d.noexec = statfs.Flags&unix.ST_RDONLY != 0, statfs.Flags&unix.ST_NOEXEC != 0
 	d.info.ChecksCallers, d.info.NeverBlocks = true, d.volatile && d.finder.byKernel
 	return &Dir{Backend: d, closer: d}, nil
 }
@@ -260,7 +261,11 @@ func (d *localDir) Access(ctx context.Context, c *Caller, file Handle) (fs.FileM
 	}
 	defer f.release()
 	may, err := d.may(&f, c, mayRead|mayWrite|mayExec)
-	return may, attrOf(&f.st), err
+	attr := attrOf(&f.st)
+	if d.noexec && may&mayRead != 0 && attr.Mode.IsRegular() {
+		may |= c.may(&attr) & mayExec // The kernel has answered for this machine, not for the client's.
+	}
+	return may, attr, err
 }
 
 func (d *localDir) Space(ctx context.Context, _ *Caller) (Space, error) {
@@ -632,7 +637,14 @@ func (d *localDir) Create(ctx context.Context, c *Caller, dir Handle, name strin
 		return "", Attr{}, err
 	}
 	defer parent.release()
-	fd, perm, regular := -1, proto.PermOfMode(file.Mode), file.Mode.IsRegular()
+	fd, spare, perm := -1, -1, proto.PermOfMode(file.Mode)
+	if !file.Mode.IsRegular() {
+		// Such a file is opened only once it has been made, when it is too late to ask the
+		// client to try again. So a descriptor is set aside for that.
+		if spare, err = unix.FcntlInt(uintptr(parent.fd), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+			return "", Attr{}, err
+		}
+	}
 	err = d.self.as(c, func() (err error) {
 		switch file.Mode.Type() {
 		case 0:
@@ -648,13 +660,27 @@ func (d *localDir) Create(ctx context.Context, c *Caller, dir Handle, name strin
 		}
 		return unix.Mknodat(parent.fd, name, formats[proto.TypeOfMode(file.Mode)]|perm, int(unix.Mkdev(file.Major, file.Minor)))
 	})
-	if err == nil && !regular {
-		fd, err = unix.Openat(parent.fd, name, pathFlags, 0)
-	}
+	closeAll(spare)
 	if err != nil {
 		return "", Attr{}, err
 	}
-	f, err := d.adopt(&parent, name, fd, regular)
+	h, attr, err := d.finishCreate(&parent, c, name, fd, file)
+	if isPassing(err) { // Another try would fail on this file.
+		err = fmt.Errorf("%w after a file was made: %w", unix.EIO, err)
+	}
+	return h, attr, err
+}
+
+// finishCreate makes a node of a file that has just been made, and makes it stable. It takes
+// over fd, which only a regular file has.
+func (d *localDir) finishCreate(parent *openNode, c *Caller, name string, fd int, file NewFile) (_ Handle, _ Attr, err error) {
+	regular := file.Mode.IsRegular()
+	if !regular {
+		if fd, err = unix.Openat(parent.fd, name, pathFlags, 0); err != nil {
+			return "", Attr{}, err
+		}
+	}
+	f, err := d.adopt(parent, name, fd, regular)
 	if err != nil {
 		return "", Attr{}, err
 	}
@@ -662,7 +688,7 @@ func (d *localDir) Create(ctx context.Context, c *Caller, dir Handle, name strin
 	if typeOf(f.st.Mode) != file.Mode.Type() {
 		return "", Attr{}, unix.EEXIST // Another file has taken the name already.
 	}
-	if err := d.undoUmask(&parent, &f, c, perm); err != nil {
+	if err := d.undoUmask(parent, &f, c, proto.PermOfMode(file.Mode)); err != nil {
 		return "", Attr{}, err
 	}
 	if regular || isDir(&f.st) {

@@ -244,6 +244,23 @@ func TestWhatIsNotExported(t *testing.T) {
 	}))
 }
 
+func TestProgramOnANoexecFileSystem(t *testing.T) {
+	top := memoryDir(t)
+	if err := unix.Mount("none", top, "tmpfs", unix.MS_NOEXEC, ""); err != nil {
+		t.Skip("cannot mount a file system:", err)
+	}
+	t.Cleanup(func() { must(t, unix.Unmount(top, unix.MNT_DETACH)) })
+	d, user := openDir(t, top, memoryDir(t)), &nfsd.Caller{UID: 1001, GID: 1001}
+	for name, mode := range map[string]fs.FileMode{"program": 0o755, "text": 0o644} {
+		must(t, errors.Join(os.WriteFile(top+"/"+name, nil, mode), os.Chmod(top+"/"+name, mode)))
+		h, _, err := d.Lookup(t.Context(), user, d.Info().Root, name)
+		must(t, err)
+		if may, _, err := d.Access(t.Context(), user, h); may != mode&7 || err != nil {
+			t.Errorf("with the %s, another user may %v, %v", name, may, err)
+		}
+	}
+}
+
 func TestReadOnlyFileSystem(t *testing.T) {
 	top := memoryDir(t)
 	if err := unix.Mount("none", top, "tmpfs", unix.MS_RDONLY, ""); err != nil {

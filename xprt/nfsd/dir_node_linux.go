@@ -396,18 +396,20 @@ func (t *nodeTable) forget(ino uint64) {
 // then goes stale if it is removed, as in version 3.
 func (t *nodeTable) hold(n *node) (release func()) {
 	t.mu.Lock()
-	if t.holds >= t.limit {
+	if t.holds >= t.limit && n.holds.Load() == 0 {
 		t.mu.Unlock()
 		n.release()
 		return nil
 	}
 	defer t.mu.Unlock()
-	t.holds++
-	n.holds.Add(1)
+	if n.holds.Add(1) == 1 { // The opens of one file share its descriptors.
+		t.holds++
+	}
 	return func() {
 		t.mu.Lock()
-		t.holds--
-		n.holds.Add(-1)
+		if n.holds.Add(-1) == 0 {
+			t.holds--
+		}
 		t.mu.Unlock()
 		n.release()
 	}

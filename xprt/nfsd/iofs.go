@@ -22,7 +22,9 @@ import (
 // whatever the modes are.
 //
 // A handle stands for a path, so it lasts through restarts, but does not follow a
-// rename. Clients get symbolic links as such, if fsys is an [fs.ReadLinkFS].
+// rename. Clients get symbolic links as such, if fsys is an [fs.ReadLinkFS]. For a
+// directory that others can change, use [os.Root.FS]: with [os.DirFS], a link that
+// appears during a call can lead outside it.
 func FS(fsys fs.FS) Backend {
 	b := &fsBackend{fsys: fsys, started: time.Now()}
 	b.paths.limit, b.listings.limit = 1<<16, 16
@@ -69,14 +71,14 @@ func fsHandle(name string) Handle {
 
 // path returns the path that a handle stands for.
 func (b *fsBackend) path(ctx context.Context, h Handle) (string, error) {
-	if name, found := b.paths.get(h); found {
-		return name, nil
-	}
 	var name string
 	switch {
 	case h[:1] == fsShort:
 		name = string(h[1:])
 	case h[:1] == fsLong && len(h) == MaxHandle:
+		if name, found := b.paths.get(h); found {
+			return name, b.checkDir(path.Dir(name))
+		}
 		name = string(h[1+fsHashLen:])
 	}
 	if fsHandle(name) != h || h[:1] == fsLong {
@@ -85,11 +87,16 @@ func (b *fsBackend) path(ctx context.Context, h Handle) (string, error) {
 	if !fs.ValidPath(name) {
 		return "", syscall.ESTALE
 	}
-	if err := b.checkDir(path.Dir(name)); err != nil {
-		return "", err
+	return name, b.checkDir(path.Dir(name))
+}
+
+// handle returns a path's handle, and remembers the path if the handle cannot hold it.
+func (b *fsBackend) handle(name string) Handle {
+	h := fsHandle(name)
+	if h[:1] == fsLong {
+		b.paths.put(h, name)
 	}
-	b.paths.put(h, name)
-	return name, nil
+	return h
 }
 
 // isGone reports whether an error says that a path leads to nothing. After any other,
@@ -194,8 +201,7 @@ func (b *fsBackend) Lookup(ctx context.Context, _ *Caller, dir Handle, name stri
 	if err != nil {
 		return "", Attr{}, err
 	}
-	h := fsHandle(name)
-	b.paths.put(h, name)
+	h := b.handle(name)
 	return h, b.attr(h, info), nil
 }
 
@@ -241,8 +247,7 @@ func (b *fsBackend) ReadDir(ctx context.Context, _ *Caller, dir Handle, cookie u
 		} else if err != nil {
 			return err
 		}
-		h := fsHandle(child)
-		b.paths.put(h, child)
+		h := b.handle(child)
 		if !yield(Entry{Name: entry.Name(), Cookie: l.cookies[i], Handle: h, Attr: b.attr(h, info)}) {
 			break
 		}

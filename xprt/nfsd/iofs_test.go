@@ -205,3 +205,21 @@ func TestFSListingOfAnIndexWithALink(t *testing.T) {
 		t.Errorf("%d of %v are listed, and the index is now %v", listed, index, fsys.index)
 	}
 }
+
+func TestFSDirectoryThatBecomesALink(t *testing.T) {
+	for _, name := range []string{"short", strings.Repeat("long", nfsd.MaxHandle/4)} {
+		top, outside := t.TempDir(), t.TempDir()
+		must(t, errors.Join(os.Mkdir(top+"/d", 0o755), os.WriteFile(top+"/d/"+name, nil, 0o644), os.WriteFile(outside+"/"+name, nil, 0o644)))
+		b := nfsd.FS(os.DirFS(top))
+		dir, _, err := b.Lookup(t.Context(), nil, b.Info().Root, "d")
+		must(t, err)
+		file, _, err := b.Lookup(t.Context(), nil, dir, name)
+		must(t, errors.Join(err, os.RemoveAll(top+"/d")))
+		if err := os.Symlink(outside, top+"/d"); err != nil {
+			t.Skip("cannot make a symbolic link:", err)
+		}
+		if _, err := b.Getattr(t.Context(), nil, file); !errors.Is(err, syscall.ESTALE) {
+			t.Errorf("the handle of %s leads outside: %v", name, err)
+		}
+	}
+}

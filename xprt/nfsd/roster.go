@@ -29,7 +29,7 @@ type roster struct {
 	mu             sync.Mutex
 	keys           map[rosterKey]uint64 // with the version that added each
 	version, saves uint64               // of keys, and of what the file has
-	removed        uint64               // the last version to remove a client that the file had
+	removed        uint64               // the last version to remove a client that could otherwise reclaim
 }
 
 // A rosterKey stands for a client's owner and principal.
@@ -115,8 +115,8 @@ func (r *roster) members() map[rosterKey]bool {
 	return members
 }
 
-// add adds a client, and reports whether the file already has it and has lost all that
-// were removed. Other new clients do not matter, so a full disk keeps out only those.
+// add adds a client, and reports whether the file already has it and lacks all that
+// must not reclaim. No other change matters, so a full disk keeps out only new clients.
 func (r *roster) add(key rosterKey) (saved bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -127,7 +127,9 @@ func (r *roster) add(key rosterKey) (saved bool) {
 	return r.saves >= max(r.keys[key], r.removed) || r.dir == nil
 }
 
-func (r *roster) remove(key rosterKey) {
+// remove removes a client. If it has lost anything, which it might try to reclaim, nothing
+// is granted to others until the file says so.
+func (r *roster) remove(key rosterKey, lost bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	added, found := r.keys[key]
@@ -135,7 +137,7 @@ func (r *roster) remove(key rosterKey) {
 		return
 	}
 	delete(r.keys, key)
-	if r.version++; added <= r.saves { // Otherwise it has been granted nothing that it could reclaim.
+	if r.version++; lost && added <= r.saves { // Otherwise it has been granted nothing that it could reclaim.
 		r.removed = r.version
 	}
 }

@@ -97,6 +97,7 @@ type Server struct {
 	replies  *drc.Cache // in front of version 3
 	state    *state     // of version 4.1
 	verifier atomic.Uint64
+	failures [1024]atomic.Uint64 // by the hash of a handle
 	syncers  syncers
 	counts   counts
 	metrics  metric.Registration // may be nil

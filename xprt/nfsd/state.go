@@ -163,7 +163,7 @@ func (s *state) inGrace() bool {
 	if len(s.awaited) > 0 && time.Now().After(s.graceEnd) {
 		// Others may now take their locks, so they must not reclaim after another restart.
 		for key := range s.awaited {
-			s.roster.remove(key)
+			s.roster.remove(key, true)
 		}
 		clear(s.awaited)
 	}
@@ -210,19 +210,23 @@ func (s *state) acquire(cl *client, reclaim bool, grant func() status) status {
 		if st != errAgain {
 			return st
 		}
-		if !s.saveRoster() {
-			return proto.ErrServerFault
+		if st := s.saveRoster(); st != ok {
+			return st
 		}
 	}
 }
 
 // saveRoster needs the lock not to be held.
-func (s *state) saveRoster() bool {
+func (s *state) saveRoster() status {
 	err := s.roster.save()
-	if err != nil {
-		s.log.Log(slog.LevelError, "cannot save the list of clients, without which new ones cannot open a file", slog.Any("cause", err))
+	if err == nil {
+		return ok
 	}
-	return err == nil
+	s.log.Log(slog.LevelError, "cannot save the list of clients, without which new ones cannot open a file", slog.Any("cause", err))
+	if isPassing(err) {
+		return proto.ErrDelay
+	}
+	return proto.ErrServerFault
 }
 
 // roomFor says whether a client may have more of what count gives and a setting limits.
@@ -280,7 +284,7 @@ func (s *state) evict(cl *client) {
 		s.log.Log(slog.LevelWarn, "a client has lost its opens and locks", slog.String("client", cl.owner), slog.Duration("silent", time.Since(cl.renewed)))
 	}
 	if cl.confirmed {
-		s.roster.remove(cl.key)
+		s.roster.remove(cl.key, len(cl.holdings) > 0 || s.awaited[cl.key])
 		delete(s.awaited, cl.key)
 	}
 	s.drop(cl)

@@ -1,9 +1,11 @@
 package nfsd
 
 import (
+	"hash/maphash"
 	"sync"
 	"sync/atomic"
 
+	"github.com/xprtrdma/xprtrdma/xprt/internal/linger"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 )
 
@@ -66,18 +68,47 @@ func (t *syncers) do(h Handle, run func() error) error {
 	return s.do(run)
 }
 
-// writeVerifier changes whenever data that was not yet stable may have been lost.
-// Neither of its terms ever falls, so no value comes twice.
-func (s *Server) writeVerifier() uint64 { return s.verifier.Load() + s.backend.Losses() }
+// failuresOf counts the failures of a file, along with those of the few that share its hash.
+func (s *Server) failuresOf(h Handle) *atomic.Uint64 {
+	return &s.failures[maphash.String(s.handleSeed, string(h))%uint64(len(s.failures))]
+}
 
-// commit makes a file stable. A Sync that fails or panics may have lost other clients'
-// writes too, of which their own Sync will not be told, so it changes the verifier.
-func (c *call) commit(h Handle) (verifier uint64, st status) {
+// noteFailure changes the verifier, since a file may have lost what was written to it.
+func (s *Server) noteFailure(h Handle) {
+	s.verifier.Add(1) // first, so that whoever sees the failure gets the new verifier
+	s.failuresOf(h).Add(1)
+}
+
+// A lossMark is the verifier at one moment, with a count that grows when one file may lose
+// data. The verifier is the same for all files, as clients expect. The count tells whether a
+// change of it concerns this one, so that a file that keeps failing does not hold up the rest.
+type lossMark struct{ verifier, ofFile uint64 }
+
+// mark returns the present mark. Neither term of the verifier ever falls, so no value comes twice.
+func (s *Server) mark(h Handle) lossMark {
+	ofFile, losses := s.failuresOf(h).Load(), s.backend.Losses()
+	return lossMark{s.verifier.Load() + losses, ofFile + losses}
+}
+
+// commit makes a file stable. It returns the mark's verifier if the file has lost nothing
+// since then, and otherwise a later one.
+func (c *call) commit(h Handle, since lossMark) (verifier uint64, st status) {
+	if conn := c.ctx; !c.s.info.NeverBlocks {
+		// A Sync that was cut short would count as a failure, for other clients too.
+		var stop func()
+		c.ctx, stop = linger.Context(conn, c.req, linger.Default)
+		defer func() {
+			stop()
+			c.ctx = conn
+		}()
+	}
 	_ = c.s.syncers.do(h, func() error { // st has the error.
+		// A Sync that fails or panics may have lost other clients' writes too, of which their
+		// own Sync will not be told.
 		harmless := false
 		defer func() {
 			if !harmless {
-				c.s.verifier.Add(1)
+				c.s.noteFailure(h)
 			}
 		}()
 		err := c.s.backend.Sync(c.ctx, &c.caller, h)
@@ -87,5 +118,8 @@ func (c *call) commit(h Handle) (verifier uint64, st status) {
 		}
 		return err
 	})
-	return c.s.writeVerifier(), st
+	if now := c.s.mark(h); now.ofFile != since.ofFile {
+		return now.verifier, st
+	}
+	return since.verifier, st
 }

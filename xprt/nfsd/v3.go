@@ -256,7 +256,7 @@ func (c *call) commit3() {
 	if !c.ready3(2) {
 		return
 	}
-	verifier, st := c.commit(f.handle)
+	verifier, st := c.commit(f.handle, c.s.mark(f.handle))
 	c.putStatus(st)
 	c.putChanged3(&f)
 	if st == ok {

@@ -483,7 +483,7 @@ func (c *call) commit4() status {
 	case offset > math.MaxUint64-uint64(count):
 		return proto.ErrInval
 	}
-	verifier, st := c.commit(c.current.handle)
+	verifier, st := c.commit(c.current.handle, c.s.mark(c.current.handle))
 	c.out.Uint64(verifier)
 	return c.onRegular(st)
 }

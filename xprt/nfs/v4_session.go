@@ -296,7 +296,7 @@ func (c *v4) newSession(ctx context.Context) (*session, error) {
 // bind ties a connection to the session, for a server that does not do so by itself
 // (RFC 8881, section 18.34). The next call shows whether that has worked.
 func (c *v4) bind(ctx context.Context, s *session, rt *route) {
-	c.manage(ctx, []*route{rt}, nfsproto.OpBindConnToSession, func(e *nfsproto.Encoder) {
+	_ = c.manage(ctx, []*route{rt}, nfsproto.OpBindConnToSession, func(e *nfsproto.Encoder) {
 		e.Fixed(s.id[:])
 		e.Word(nfsproto.ChannelFore)
 		e.Bool(false) // It asks for no change to RDMA.
@@ -345,13 +345,13 @@ func (c *v4) close(ctx context.Context) {
 		// A cancelled OPEN has left a file open. A new verifier makes the server drop it.
 		copy(c.client.verifier[:], rand.Text())
 		if s, err := c.newSession(ctx); err == nil {
-			destroy(s)
+			_ = destroy(s)
 		}
 	}
 }
 
 func (c *v4) destroySession(ctx context.Context, s *session) {
-	c.manage(ctx, s.routes, nfsproto.OpDestroySession, func(e *nfsproto.Encoder) { e.Fixed(s.id[:]) })
+	_ = c.manage(ctx, s.routes, nfsproto.OpDestroySession, func(e *nfsproto.Encoder) { e.Fixed(s.id[:]) })
 }
 
 // manage sends one operation outside the session, again while the server is busy

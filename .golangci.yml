@@ -13,10 +13,14 @@ issues:
 
 linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused
-  enable: [depguard]
+  enable: [depguard, forbidigo]
   exclusions:
     presets: [std-error-handling]
   settings:
+    forbidigo:
+      forbid:
+        - pattern: ^synctest\.Test$
+          msg: use bubble.Test, which keeps the race detector from crashing
     # The compiler keeps each private package under the folder that uses it, and
     # TestLibraryDependencies keeps other modules out of the library. These rules
     # hold the rest: the public packages that must not know of those above them.

@@ -11,6 +11,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/xprtrdma/xprtrdma/internal/race"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -124,7 +125,7 @@ func TestRecordingAllocatesNothing(t *testing.T) {
 }
 
 func TestHookThatBlocksAndPanics(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const cycles = 8300 // of two requests, which is more than the queue holds
 		letGo := make(chan struct{})
 		qp := connect(t, trace.Config{Hook: func(context.Context, *trace.Record) { <-letGo; panic("planted") }})
@@ -145,7 +146,7 @@ func TestHookThatBlocksAndPanics(t *testing.T) {
 }
 
 func TestLosslessPostsWaitForTheHook(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const cycles = 8300
 		hooked := 0
 		qp := connect(t, trace.Config{Lossless: true, Hook: func(context.Context, *trace.Record) { time.Sleep(time.Millisecond); hooked++ }})

@@ -14,6 +14,7 @@ import (
 	"weak"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/faulty"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -24,7 +25,7 @@ import (
 
 // inBubble runs a case on memlink and a simulated clock.
 func inBubble(t *testing.T, run func(*env)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(context.Background(), 24*time.Hour)
 		t.Cleanup(cancel)
 		run(&env{T: t, ctx: ctx, provider: memlink.New(), host: "192.0.2.2"})

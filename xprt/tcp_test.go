@@ -22,6 +22,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
@@ -169,7 +170,7 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 func TestTCPStuckCallsCostOnlyThemselves(t *testing.T) {
 	for name, serial := range map[string]bool{"serial server": true, "concurrent server": false} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				var s pipeServer
 				var running [100]int // by connection
 				s.serve = func(conn *pipeConn, call []byte) {
@@ -204,7 +205,7 @@ func TestTCPStuckCallsCostOnlyThemselves(t *testing.T) {
 }
 
 func TestTCPSlowCallOutlivesTheReplacementOfItsConnection(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var s pipeServer
 		s.serve = func(conn *pipeConn, call []byte) {
 			if tcpSticky(call) {
@@ -240,7 +241,7 @@ func TestTCPResentCallGoesAgain(t *testing.T) {
 		sends uint64
 	}{"dropped": {false, 14 * time.Second, 4}, "slow": {true, 20 * time.Second, 4}} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				began := time.Now()
 				var s pipeServer
 				s.serve = func(conn *pipeConn, call []byte) {
@@ -269,7 +270,7 @@ func TestTCPResentCallGoesAgain(t *testing.T) {
 }
 
 func TestTCPLastAllowedSendEnds(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var s pipeServer
 		s.serve = func(conn *pipeConn, _ []byte) {
 			if conn.number == 1 {
@@ -285,7 +286,7 @@ func TestTCPLastAllowedSendEnds(t *testing.T) {
 }
 
 func TestTCPLostConnection(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var s pipeServer
 		s.serve = func(conn *pipeConn, call []byte) {
 			if tcpSticky(call) {
@@ -326,7 +327,7 @@ func TestTCPLostConnection(t *testing.T) {
 }
 
 func TestTCPBadReplies(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		web := pipeServer{serve: func(conn *pipeConn, _ []byte) { _, _ = io.WriteString(conn, "HTTP/1.1 400 Bad Request\r\n\r\n") }}
 		if err := tcpTry(web.client(t, nil), tcpQuick, time.Millisecond); !errors.Is(err, xprt.ErrBadReply) {
 			t.Errorf("from a web server: %v", err)
@@ -356,7 +357,7 @@ func TestTCPBadReplies(t *testing.T) {
 }
 
 func TestTCPLimitsAndClose(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := pipeServer{serve: func(*pipeConn, []byte) {}}
 		c := s.client(t, &xprt.Config{Credits: 4})
 		try := func(xid uint32, limit time.Duration) error {
@@ -401,7 +402,7 @@ func TestTCPBackchannel(t *testing.T) {
 		resp.Msg = rpcmsg.AppendAccepted(resp.Msg, binary.BigEndian.Uint32(req.Msg), rpcmsg.Success)
 	})
 	for stat, handler := range map[uint32]xprt.Handler{rpcmsg.Success: succeed, rpcmsg.ProgUnavail: nil} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			var call, answer []byte
 			s := pipeServer{serve: func(conn *pipeConn, msg []byte) {
 				if call == nil {
@@ -517,7 +518,7 @@ func TestTCPResendsFromTheSamePort(t *testing.T) {
 
 // The server has the first sending, whatever becomes of the repeat.
 func TestTCPRepeatThatFailsLeavesItsCallInDoubt(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := pipeServer{serve: func(conn *pipeConn, call []byte) {
 			time.Sleep(90 * time.Second)
 			conn.answer(call)
@@ -543,7 +544,7 @@ func TestTCPRepeatThatFailsLeavesItsCallInDoubt(t *testing.T) {
 
 // A server that answers calls which it has not read must not make them pile up.
 func TestTCPUnreadCallsDoNotPileUp(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const calls, size = 200, 4000
 		near, far := net.Pipe()
 		c, err := xprt.DialTCP(t.Context(), func(context.Context, string) (net.Conn, error) { return near, nil }, "server:2049", nil)

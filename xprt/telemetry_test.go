@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -23,6 +22,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -76,7 +76,7 @@ func (h callingHandler) Handle(context.Context, slog.Record) error { h.wrong(); 
 func TestMisbehavingTelemetryStopsNothing(t *testing.T) {
 	for name, calls := range map[string]int{"blocks": 8500, "panics": 100, "exits": 100} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				letGo := make(chan struct{})
 				wrong := map[string]func(){"blocks": func() { <-letGo }, "panics": func() { panic("planted") }, "exits": runtime.Goexit}[name]
 				telemetry := xprt.Telemetry{
@@ -237,7 +237,7 @@ func TestFigures(t *testing.T) {
 }
 
 func TestLosslessHoldsBackCallsOverTCP(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		letGo, hooked, made := make(chan struct{}), 0, 0
 		s := pipeServer{serve: (*pipeConn).answer}
 		c := s.client(t, &xprt.Config{Telemetry: xprt.Telemetry{Lossless: true, Hook: func(context.Context, *trace.Record) { <-letGo; hooked++ }}})
@@ -258,7 +258,7 @@ func TestLosslessHoldsBackCallsOverTCP(t *testing.T) {
 }
 
 func TestStatsCountEachSocketDropOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		network := simnet.New(simnet.Config{Faults: simnet.Faults{Delay: 10 * time.Microsecond}})
 		l, err := xprt.Listen(t.Context(), network.Provider("192.0.2.2", &roce.Config{ReceiveBuffer: 65536}), "192.0.2.2")
 		e := &env{T: t, ctx: t.Context()}

@@ -20,6 +20,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/race"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -205,7 +206,7 @@ func testRecorderKeepsWhatStandsOut(e *env) {
 }
 
 func TestHangingCallsSayWhatTheyWaitFor(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		e := &env{T: t, ctx: t.Context(), provider: memlink.New(), host: "127.0.0.1"}
 		log, g := make(logTap, 1000), newGate()
 		telemetry := xprt.Telemetry{Recorder: trace.NewRecorder(&trace.RecorderConfig{Slow: 100 * time.Millisecond}), Logger: slog.New(slog.NewTextHandler(log, nil))}
@@ -274,7 +275,7 @@ func TestKeptCallHasTheRoundTripTime(t *testing.T) {
 }
 
 func TestStuckHandlerOutlivesItsConnectionInTheRecorder(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		e := &env{T: t, ctx: t.Context(), provider: memlink.New(), host: "127.0.0.1"}
 		recorder, letGo := trace.NewRecorder(nil), make(chan struct{})
 		server := &xprt.Server{Telemetry: xprt.Telemetry{Recorder: recorder}, Handler: xprt.HandlerFunc(func(context.Context, *xprt.Request, *xprt.Response) { <-letGo })}

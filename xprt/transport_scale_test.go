@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/faulty"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -55,7 +56,7 @@ func testLongCallsAreInline(e *env) {
 
 // A handler holds its call's memory, so a connection that has ended counts until that returns.
 func TestLongCallsCountUntilTheirHandlersReturn(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		e := &env{T: t, ctx: t.Context(), provider: memlink.New(), host: "127.0.0.1"}
 		release := make(chan struct{})
 		l, addr := e.listen()
@@ -238,7 +239,7 @@ func testCallbacksKeepTheirConnection(e *env) {
 
 // With NoDetach and without Lend, faulty's queue pairs pass for a NIC's.
 func TestGrantFollowsLoad(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		e := &env{T: t, ctx: t.Context(), provider: faulty.New(memlink.New(), faulty.Config{NoDetach: true}), host: "127.0.0.1"}
 		server := &xprt.Server{}
 		addr := e.serve(server)

@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
@@ -15,6 +14,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/cmd/rpcping/internal/telemetry"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/load"
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -59,7 +59,7 @@ func TestTraceBlamesThePlantedDelay(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			files := [2]string{filepath.Join(t.TempDir(), "client.json"), filepath.Join(t.TempDir(), "server.json")}
-			synctest.Test(t, func(t *testing.T) { traceEchoes(t, files, tc.link, tc.handler, tc.credits, tc.depth) })
+			bubble.Test(t, func(t *testing.T) { traceEchoes(t, files, tc.link, tc.handler, tc.credits, tc.depth) })
 			rpcping(t, "trace", files[0], files[1]).want(t, cli.ExitOK, "32 calls seen at both ends\n", "Most time went to: "+want+".")
 			if want != "credit wait" {
 				want = "wire and server"

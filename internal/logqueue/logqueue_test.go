@@ -5,8 +5,9 @@ import (
 	"log/slog"
 	"maps"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 // A handler gives each record to a function.
@@ -23,7 +24,7 @@ func (h handler) Handle(_ context.Context, r slog.Record) error {
 }
 
 func TestNoRecordUsesAnothersAllowance(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		got := map[string]int{}
 		q := New(slog.New(handler{take: func(r slog.Record) {
 			got[r.Message]++
@@ -46,7 +47,7 @@ func TestNoRecordUsesAnothersAllowance(t *testing.T) {
 }
 
 func TestLesserRecordsLeaveRoomBehindAStuckHandler(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		letGo, warned := make(chan struct{}), false
 		q := New(slog.New(handler{take: func(r slog.Record) {
 			<-letGo

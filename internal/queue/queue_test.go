@@ -4,11 +4,13 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 // The clock stands still in this test, so only a crowd can start a round.
 func TestCrowdDoesNotWait(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		q, handled := &Queue[int]{Gather: time.Hour}, 0
 		put := func(n int) {
 			for i := range n {

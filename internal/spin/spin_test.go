@@ -2,8 +2,9 @@ package spin
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 // wait plays a wait of length d in which each try takes a microsecond. It
@@ -27,15 +28,15 @@ func primed(procs int32) *Policy {
 	return p
 }
 
-func bubble(t *testing.T, test func(*testing.T)) {
-	synctest.Test(t, test)
+func inBubble(t *testing.T, test func(*testing.T)) {
+	bubble.Test(t, test)
 	if n := pollers.Load(); n != 0 {
 		t.Errorf("%d pollers are still counted", n)
 	}
 }
 
 func TestPollsOnlyAfterShortWaits(t *testing.T) {
-	bubble(t, func(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
 		p := &Policy{procs: 2}
 		for i, step := range []struct {
 			d             time.Duration
@@ -55,7 +56,7 @@ func TestPollsOnlyAfterShortWaits(t *testing.T) {
 }
 
 func TestBacksOffWhenPollsMiss(t *testing.T) {
-	bubble(t, func(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
 		p, polls := primed(2), 0
 		for range 1000 {
 			if polled, _ := wait(p, 2*limit); polled {
@@ -69,7 +70,7 @@ func TestBacksOffWhenPollsMiss(t *testing.T) {
 }
 
 func TestLeavesCoresSpare(t *testing.T) {
-	bubble(t, func(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
 		off, alone, first, second := primed(2), primed(1), primed(2), primed(2)
 		off.Off = true
 		if off.Again() || alone.Again() {
@@ -83,7 +84,7 @@ func TestLeavesCoresSpare(t *testing.T) {
 }
 
 func TestEndsWhenTheClockStandsStill(t *testing.T) {
-	bubble(t, func(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
 		p, tries := primed(2), 0
 		for p.Again() {
 			if tries++; tries > maxTries {

@@ -6,9 +6,9 @@ import (
 	"os"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 )
@@ -58,7 +58,7 @@ func TestAddresses(t *testing.T) {
 }
 
 func TestTimeInABubble(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client, server := pair(t, verbs.ConnParam{RNRRetry: 3})
 		status := make(chan verbs.Status, 1)
 		wr := &verbs.SendWR{Flags: verbs.Signaled, Done: func(wc *verbs.WC) { status <- wc.Status }}

@@ -14,13 +14,13 @@ import (
 	"strings"
 	"testing"
 	"testing/fstest"
-	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
 
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/ibv"
 	"github.com/xprtrdma/xprtrdma/verbs/internal/dial"
@@ -150,7 +150,7 @@ func TestAutoReaches(t *testing.T) {
 func TestAutoNamesAnUnusedCard(t *testing.T) {
 	defer func(root fs.FS) { packetio.Root = root }(packetio.Root)
 	packetio.Root = fstest.MapFS{"sys/class/infiniband/mlx5_0/node_guid": {}}
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		deaf := &fake{delay: time.Hour, lateErr: &packetio.Card{Name: "mlx5_0"}}
 		_, err := (&auto{&fake{err: errors.ErrUnsupported}, &fake{err: verbs.ErrRefused}, deaf, oneAddress}).Resolve(t.Context(), "x:1", verbs.QPConfig{})
 		for _, want := range []string{"roce: this host's card mlx5_0 takes UDP port 4791", "so mlx5_0 goes unused", "go build -tags ibv"} {
@@ -221,7 +221,7 @@ func TestAutoChooses(t *testing.T) {
 		"NoSuchHost": {none, fake{err: &net.DNSError{Name: "x", Err: "no such host"}}, refused, "lookup x: no such host", nil, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				tc.ibv.name, tc.iwarp.name, tc.roce.name = "ibv", "iwarp", "roce"
 				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 				defer cancel()
@@ -261,7 +261,7 @@ func TestAutoTriesEveryAddressBeforeRoCE(t *testing.T) {
 	hosts := []netip.Addr{netip.MustParseAddr("2001:db8::1"), netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")}
 	lookup := func(context.Context, string) ([]netip.Addr, error) { return hosts, nil }
 	for _, host := range hosts {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			tcp := &picky{fake{name: "iwarp", delay: 10 * time.Millisecond}, netip.AddrPortFrom(host, 1).String()}
 			qp, err := (&auto{&fake{err: ibv.ErrNoDevice}, tcp, &fake{name: "roce"}, lookup}).Resolve(t.Context(), "x:1", verbs.QPConfig{})
 			if err != nil || qp.Info().Provider.Name() != "iwarp" {

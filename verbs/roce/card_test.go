@@ -8,9 +8,9 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
-	"testing/synctest"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 )
 
@@ -22,7 +22,7 @@ func TestCardThatTakesThePortIsNamed(t *testing.T) {
 		device + "ports/1/gids/3":            {Data: []byte("::ffff:" + clientIP + "\n")},
 		device + "ports/1/gid_attrs/types/3": {Data: []byte("RoCE v2\n")},
 	}
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		p := simnet.New(lan).Provider(clientIP, nil)
 		_, result := dial(t, p, serverAddr)
 		dialErr := <-result

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -19,7 +20,7 @@ import (
 )
 
 func TestDialling(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(simnet.Config{MTU: 1500})
 		p := newPeer(t, n, serverIP, clientIP)
 		e, result := dial(t, n.Provider(clientIP, nil), serverAddr)
@@ -144,7 +145,7 @@ func TestLateREJIsADisconnect(t *testing.T) {
 }
 
 func TestSilentHost(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		p := simnet.New(lan).Provider(clientIP, nil)
 		start := time.Now()
 		_, result := dial(t, p, serverAddr)
@@ -181,7 +182,7 @@ func (s deafSocket) Read(func() bool) ([]packetio.Datagram, error) {
 }
 
 func TestBrokenSocketFailsItsUsers(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		p, broken := roce.New(&roce.Config{Source: netip.MustParseAddr(serverIP)}), make(chan struct{})
 		packetio.Attach(p, deafNetwork{simnet.New(lan).Host(serverIP), broken})
 		l := listen(t, p, serverAddr)
@@ -210,7 +211,7 @@ func TestBrokenSocketFailsItsUsers(t *testing.T) {
 }
 
 func TestSlowListenerWithSmallerMTU(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(simnet.Config{Faults: simnet.Faults{Duplicate: 1, Delay: time.Millisecond}})
 		l := listen(t, n.Provider(serverIP, &roce.Config{MTU: 1024}), ":20049")
 		client, result := dial(t, n.Provider(clientIP, nil), serverAddr)
@@ -283,7 +284,7 @@ func FuzzConnectionManager(f *testing.F) {
 }
 
 func TestListenerNamesAnMTUThatItRefuses(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(simnet.Config{MTU: 1500})
 		p, l := newPeer(t, n, clientIP, serverIP), listen(t, n.Provider(serverIP, nil), serverAddr)
 		p.mtu = 4096

@@ -6,9 +6,9 @@ import (
 	"net/netip"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -61,7 +61,7 @@ func flood(from, to *end, op verbs.Opcode, size int, moved *atomic.Int64) {
 }
 
 func (c crowd) run(t *testing.T, op verbs.Opcode) (o outcome) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		c.link.Host = netip.MustParseAddr(serverIP)
 		n := simnet.New(simnet.Config{MTU: 1500, NearWrap: true, Bottleneck: c.link, Faults: c.faults})
 		l := listen(t, n.Provider(serverIP, nil), serverAddr)

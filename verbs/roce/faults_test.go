@@ -12,10 +12,10 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -28,7 +28,7 @@ var seeds = flag.Int("seeds", 60, "how many seeds TestRandomTraffic runs")
 const clientIP, serverIP, serverAddr = "192.0.2.1", "192.0.2.2", "192.0.2.2:20049"
 
 func simulate(t *testing.T, netCfg simnet.Config, cfg *roce.Config, f func(t *testing.T, n *simnet.Network, client, server *end)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(netCfg)
 		client, server := connect(t, n.Provider(clientIP, cfg), listen(t, n.Provider(serverIP, cfg), serverAddr))
 		f(t, n, client, server)
@@ -152,7 +152,7 @@ func TestBulkFitsADefaultSocket(t *testing.T) {
 }
 
 func TestOverflowIsCountedAndSurvived(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(lan)
 		l := listen(t, n.Provider(serverIP, &roce.Config{ReceiveBuffer: 65536}), serverAddr)
 		client, server := connect(t, n.Provider(clientIP, nil), l)
@@ -297,7 +297,7 @@ func (h wideHost) Interfaces() ([]packetio.Interface, error) {
 func (wideHost) Route(src, _ netip.Addr) (netip.Addr, int, error) { return src, 9000, nil }
 
 func TestNarrowPath(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		p := roce.New(&roce.Config{Source: netip.MustParseAddr(serverIP)})
 		packetio.Attach(p, wideHost{simnet.New(simnet.Config{MTU: 1500}).Host(serverIP)})
 
@@ -342,7 +342,7 @@ func TestOwnPeerGetsAStrongerCheck(t *testing.T) {
 // The server takes 100 µs over each message, so the last waits a hundred times as
 // long as any round trip that its connection has seen.
 func TestCrowdDoesNotRepeatWhatIsOnlyQueued(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const conns, rounds = 500, 4
 		n := simnet.New(lan)
 		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
@@ -374,7 +374,7 @@ func TestCrowdDoesNotRepeatWhatIsOnlyQueued(t *testing.T) {
 }
 
 func TestSocketDropsAreCountedOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(lan)
 		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, &roce.Config{ReceiveBuffer: 16 << 10}), serverAddr)
 		var servers []*end

@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -114,7 +115,7 @@ func TestSilenceInMidMessageDrawsOneNAK(t *testing.T) {
 }
 
 func TestMarkedPacketDrawsACNP(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		// The link is fast, and marks all that exceeds a first burst.
 		n := simnet.New(simnet.Config{Bottleneck: simnet.Bottleneck{Host: netip.MustParseAddr(serverIP), Rate: 1 << 62, Queue: 1 << 20, MarkRate: 1}})
 		p := newPeer(t, n, clientIP, serverIP)
@@ -212,7 +213,7 @@ func TestRebootedLinuxIsNoticed(t *testing.T) {
 		{Kind: wire.REP, LocalID: peerID + 1, QPN: peerQPN},
 		{Kind: wire.REJ, Reason: wire.NoListener},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			n := simnet.New(simnet.Config{})
 			p := newPeer(t, n, serverIP, clientIP)
 			e, result := dial(t, n.Provider(clientIP, nil), serverAddr)
@@ -271,7 +272,7 @@ func TestDeadPeerIsNotBlamedOnThePath(t *testing.T) {
 }
 
 func TestConnectionsSpreadOverSourcePorts(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(lan)
 		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
 		for range 16 {
@@ -315,7 +316,7 @@ func withName(t *testing.T) (n *simnet.Network, name string) {
 }
 
 func TestEveryAddressOfANameIsDialled(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n, name := withName(t)
 		p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
 		start := time.Now()
@@ -345,7 +346,7 @@ func TestEveryAddressOfANameIsDialled(t *testing.T) {
 }
 
 func TestNameWithNoListener(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n, name := withName(t)
 		p := n.Provider(clientIP, nil)
 		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
@@ -378,7 +379,7 @@ func TestOwnKindPaysForItself(t *testing.T) {
 		var packets [2]int
 		for run := range 8 {
 			i := run % 2
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				n := simnet.New(simnet.Config{Seed: uint64(run / 2), Faults: simnet.Faults{Delay: 50 * time.Microsecond}})
 				p, l := n.Provider(clientIP, nil), listen(t, n.Provider(serverIP, nil), serverAddr)
 				if i == 1 {

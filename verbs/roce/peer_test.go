@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/roce"
@@ -172,7 +173,7 @@ func (p *peer) req(id uint32) wire.Message {
 }
 
 func withListener(t *testing.T, cfg *roce.Config, f func(*testing.T, *peer, verbs.Listener)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := simnet.New(simnet.Config{NearWrap: true})
 		f(t, newPeer(t, n, clientIP, serverIP), listen(t, n.Provider(serverIP, cfg), serverAddr))
 	})

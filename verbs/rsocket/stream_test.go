@@ -15,13 +15,13 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
 	"golang.org/x/net/nettest"
 
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -208,7 +208,7 @@ func TestCreditsWrap(t *testing.T) {
 }
 
 func TestWriteStopsAtFullRing(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client, server := connect(t, memlink.New())
 		want := randomBytes(2 * ringSize)
 		must(t, client.SetWriteDeadline(time.Now().Add(time.Hour)))

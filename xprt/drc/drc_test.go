@@ -17,6 +17,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
 )
@@ -149,7 +150,7 @@ func TestRepliesAreCopies(t *testing.T) {
 }
 
 func TestBounds(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		cache := drc.New(new(counter), &drc.Config{MaxBytes: 10000, MaxAge: time.Minute})
 		for xid := range uint32(1000) {
 			newCall(xid).to(t.Context(), cache)
@@ -177,7 +178,7 @@ func TestDuplicatesWaitForTheOriginal(t *testing.T) {
 		"that lingers too long":        {takes: time.Hour, want: 2},
 		"that panics":                  {takes: time.Second, panic: true, want: 2},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			h := &counter{before: func(ctx context.Context, run uint32) uint32 {
 				if run > 1 {
 					return rpcmsg.Success

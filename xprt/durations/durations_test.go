@@ -14,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/durations"
@@ -32,7 +33,7 @@ func must(t *testing.T, err error) {
 // by the time of the collection.
 func histograms(t *testing.T, buckets *xprt.Durations, opts ...sdkmetric.ManualReaderOption) map[string]metricdata.Metrics {
 	found := map[string]metricdata.Metrics{}
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		reader, network := sdkmetric.NewManualReader(opts...), memlink.New()
 		telemetry := xprt.Telemetry{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader)), Durations: buckets, MethodName: testprog.MethodName}
 		var delay atomic.Int64

@@ -26,6 +26,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/faulty"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/krb5test"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -321,7 +322,7 @@ func TestMayHaveRunSurvivesALostContext(t *testing.T) {
 }
 
 func TestRenewalAndExpiry(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := newSite(t, 18)
 		w := &wire{handler: s}
 		w.carry = func(send func() []byte) []byte {
@@ -355,7 +356,7 @@ func TestRenewalAndExpiry(t *testing.T) {
 }
 
 func TestServerRefusesAnEndedContext(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := newSite(t, 18)
 		w, calls := sendings(t, s, gss.None, 1)
 		time.Sleep(time.Hour + 5*time.Minute) // with the allowance for clock skew
@@ -384,7 +385,7 @@ func TestNumbersRunOut(t *testing.T) {
 // No call is ever a window ahead of one that is unanswered, even if each is sent twice,
 // and one that is never answered holds the others up only for a moment.
 func TestClientKeepsWithinTheWindow(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := newSite(t, 18)
 		w := &wire{handler: s}
 		var mu sync.Mutex
@@ -442,7 +443,7 @@ func (*silent) RoundTrip(ctx context.Context, _ *xprt.Call) (*xprt.Reply, error)
 }
 
 func TestWaitingForAContext(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		c := newSite(t, 18).client(t, new(silent), "alice", gss.None)
 		call := testprog.NewCall(testprog.Null, 0).Prepare(1)
 		call.Deadline = time.Now().Add(10 * time.Minute)
@@ -458,7 +459,7 @@ func TestWaitingForAContext(t *testing.T) {
 }
 
 func TestFailuresDoNotFloodTheKDC(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := newSite(t, 18)
 		s.restart().Acceptor = must(krb5.NewAcceptor(krb5test.New(t, "test/server", 18).Keytab))
 		w := &wire{handler: s}
@@ -523,7 +524,7 @@ func TestReplyCacheKeepsCallersApart(t *testing.T) {
 }
 
 func TestNoSecretInLogsOrSpans(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s, log, spans := newSite(t, 18), new(tap), tracetest.NewInMemoryExporter()
 		logger := slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 		s.server.Load().Logger = logger
@@ -574,7 +575,7 @@ func (a slowAcceptor) Accept(token []byte) (gss.Answer, gss.Context, gss.Caller,
 }
 
 func TestStuckKeytabHoldsUpNoOtherCall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s, stuck := newSite(t, 18), make(chan struct{})
 		server := &gss.Server{Acceptor: slowAcceptor{s.server.Load().Acceptor, stuck}, Handler: new(testprog.Handler)}
 		over := dialRDMA(t, memlink.New(), server, xprt.Telemetry{})

@@ -13,9 +13,9 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
@@ -186,7 +186,7 @@ func TestReadThatWasWaitingForMemory(t *testing.T) {
 }
 
 func TestChangeOutlastsItsConnection(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		for takes, want := range map[time.Duration]error{time.Minute: nil, time.Hour: context.Canceled} {
 			dir, _ := export(t)
 			ctx, cut := context.WithCancel(t.Context())
@@ -350,7 +350,7 @@ func TestRestartedClientKeepsItsLocksWhileItsWriteRuns(t *testing.T) {
 }
 
 func TestPanicsLeaveNothingHeld(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		b := &flaky{Backend: dir, access: once(panics), release: panics}
 		p := connect(t, newServer(t, b, trusting), "c").ready()

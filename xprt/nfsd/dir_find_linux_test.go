@@ -9,9 +9,9 @@ import (
 	"os/exec"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
 )
 
@@ -66,7 +66,7 @@ func TestMovedDuringASearch(t *testing.T) {
 
 // A file that is gone must not make its client try again for as long as others rename.
 func TestGoneInABusyTree(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		top := memoryDir(t)
 		tree(t, top, "gone", "0/")
 		d := byName(t, top, memoryDir(t))
@@ -92,7 +92,7 @@ func TestGoneInABusyTree(t *testing.T) {
 }
 
 func TestHeldFileIsRemovedDuringACall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		top := memoryDir(t)
 		tree(t, top, "file", "other")
 		d := openDir(t, top, memoryDir(t))

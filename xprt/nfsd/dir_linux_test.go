@@ -13,11 +13,11 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd/nfsdtest"
 )
@@ -99,7 +99,7 @@ func errorOf2[T, U any](_ T, _ U, err error) error { return err }
 func TestMovedOut(t *testing.T) {
 	for name, mode := range dirModes {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				top, ctx := memoryDir(t), t.Context()
 				tree(t, top, "export/file", "export/linked", "export/dir/sub/file", "export too/", "secret")
 				must(t, os.Link(top+"/export/linked", top+"/export/other name"))
@@ -378,7 +378,7 @@ func TestOtherGoroutinesStayRoot(t *testing.T) {
 }
 
 func TestOpenFilesAreBounded(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		descriptors := func() int {
 			entries, err := os.ReadDir("/proc/self/fd")
 			must(t, err)
@@ -487,7 +487,7 @@ func TestStateIsOutOfClientsReach(t *testing.T) {
 func TestLastNameInsideIsRemoved(t *testing.T) {
 	for name, mode := range dirModes {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				top := memoryDir(t)
 				tree(t, top, "export/leaves", "export/stays", "export/odd (deleted)")
 				d := openDir(t, top+"/export", memoryDir(t))

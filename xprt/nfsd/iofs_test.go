@@ -15,9 +15,9 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
-	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/nfstest"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd/nfsdtest"
@@ -163,7 +163,7 @@ func (b *brittleFS) Open(name string) (fs.File, error) {
 }
 
 func TestFSKeepsFewFilesOpen(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		fsys := &brittleFS{MapFS: fstest.MapFS{"file": {Data: []byte("data")}}}
 		b := nfsd.FS(fsys)
 		h := lookup(t, b, "file")

@@ -13,6 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	proto "github.com/xprtrdma/xprtrdma/xprt/internal/nfsproto"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsd"
 )
@@ -44,7 +45,7 @@ func TestSlotRunsACallOnce(t *testing.T) {
 }
 
 func TestCallThatIsStuck(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		unstick := make(chan struct{})
 		b := &flaky{Backend: dir, sync: func(ctx context.Context) error {
@@ -95,7 +96,7 @@ func TestSessionLimits(t *testing.T) {
 }
 
 func TestBounds(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, path := export(t, "file")
 		srv := newServer(t, dir, &nfsd.Config{NoRootSquash: true, MaxClients: 2, MaxOpens: 8, MaxLocks: 8})
 		p, other := connect(t, srv, "greedy").ready(), connect(t, srv, "other").ready()
@@ -195,7 +196,7 @@ func TestLocksAgainstAModel(t *testing.T) {
 }
 
 func TestLeaseGivesWayOnlyWhenNeeded(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		srv := newServer(t, dir, trusting)
 		silent := connect(t, srv, "silent").ready()
@@ -226,7 +227,7 @@ func TestLeaseGivesWayOnlyWhenNeeded(t *testing.T) {
 }
 
 func TestGrace(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		var srv *nfsd.Server
 		restart := func() {
@@ -292,7 +293,7 @@ func TestStoredClients(t *testing.T) {
 }
 
 func TestNoOpenUnlessTheClientIsOnDisk(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		srv := newServer(t, dir, trusting)
 		known, p := connect(t, srv, "known").ready(), connect(t, srv, "new").ready()
@@ -321,7 +322,7 @@ func TestNoOpenUnlessTheClientIsOnDisk(t *testing.T) {
 func TestExpiredClientsGiveUpTheirShareOfALimit(t *testing.T) {
 	for setting, cfg := range map[string]nfsd.Config{"MaxOpens": {MaxOpens: 8}, "MaxLocks": {MaxLocks: 8}} {
 		t.Run(setting, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				dir, _ := export(t, "file")
 				srv := newServer(t, dir, &cfg)
 				live := connect(t, srv, "live").ready()
@@ -347,7 +348,7 @@ func TestExpiredClientsGiveUpTheirShareOfALimit(t *testing.T) {
 }
 
 func TestGraceWaitsForAClientThatIsReclaiming(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		dir, _ := export(t, "file")
 		p := connect(t, newServer(t, dir, trusting), "late").ready()
 		file := p.at("file")

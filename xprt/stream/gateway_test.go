@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/rpcrdma"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -99,7 +100,7 @@ func TestToTCPLosesItsServer(t *testing.T) {
 }
 
 func TestToTCPWaitsForItsServer(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var dials atomic.Int32
 		var log bytes.Buffer
 		near, far := net.Pipe()
@@ -171,7 +172,7 @@ func TestToRDMAOutlivesItsConnections(t *testing.T) {
 }
 
 func TestToRDMAWithNoServer(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		f := &fabric{Provider: memlink.New(), addr: "192.0.2.1:20049"}
 		g := toRDMA(t, f)
 		g.Config = &xprt.Config{Reconnects: xprt.ReconnectForever}
@@ -191,7 +192,7 @@ func TestToRDMAWithNoServer(t *testing.T) {
 }
 
 func TestToRDMALogsEachWaitingClientOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const clients, calls = 2, 5
 		var log bytes.Buffer
 		g := toRDMA(t, &fabric{Provider: memlink.New(), addr: "192.0.2.1:20049"})
@@ -213,7 +214,7 @@ func TestToRDMALogsEachWaitingClientOnce(t *testing.T) {
 }
 
 func TestToRDMALimitsWhatACallAsksFor(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		f := newFabric(t)
 		release := make(chan struct{})
 		var running atomic.Int32

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
@@ -44,7 +45,7 @@ func TestNoBinding(t *testing.T) {
 // The clock is the bubble's, so the times are exact.
 func TestLanesRunCallsSideBySide(t *testing.T) {
 	for lanes, want := range map[int]time.Duration{0: 10, 8: 40, 1: 320} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			f := newFabric(t)
 			serveSerially(t, f.listen(t, &stream.Config{Lanes: lanes}), func(call []byte) []byte {
 				time.Sleep(10 * time.Millisecond)
@@ -238,7 +239,7 @@ func TestLaneIsAConn(t *testing.T) {
 }
 
 func TestClientLeavesInsideACall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		f := newFabric(t)
 		server := new(xprt.Server)
 		l := f.listen(t, &stream.Config{Server: server})
@@ -257,7 +258,7 @@ func TestClientLeavesInsideACall(t *testing.T) {
 
 func TestCallSurvivesItsConnectionBehindACache(t *testing.T) {
 	for _, concurrent := range []bool{false, true} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			f := newFabric(t)
 			server := new(xprt.Server)
 			var cache *drc.Cache
@@ -281,7 +282,7 @@ func TestCallSurvivesItsConnectionBehindACache(t *testing.T) {
 }
 
 func TestListenerShutdown(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		f := newFabric(t)
 		l := f.listen(t, nil)
 		p := start(t, f.dial(t, nil), null(1))

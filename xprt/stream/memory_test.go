@@ -13,6 +13,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/record"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
@@ -84,7 +85,7 @@ func TestFloodWaits(t *testing.T) {
 		"the same from a TCP server": {20, readOf, false, false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				h := newHung()
 				if !c.stalled {
 					close(h.open)
@@ -145,7 +146,7 @@ func TestFloodWaits(t *testing.T) {
 
 // Clients that wait far longer than IOTimeout for their turn at a slow server are not stalled.
 func TestLongQueueLosesNoClient(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		f := newFabric(t)
 		f.serve(t, xprt.HandlerFunc(func(_ context.Context, req *xprt.Request, resp *xprt.Response) {
 			time.Sleep(time.Second)
@@ -184,7 +185,7 @@ func TestClientLeavesBehindBlockedCalls(t *testing.T) {
 		"more than its memory":   {999, writeOf(ioSize), 100 * time.Millisecond, "waiting for memory"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				s := smallServer(xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
 					newHung().ServeRPC(ctx, req, resp)
 					if err := context.Cause(ctx); err != nil && !strings.Contains(err.Error(), c.cause) {
@@ -207,7 +208,7 @@ func TestClientLeavesBehindBlockedCalls(t *testing.T) {
 
 // The calls of a client that leaves with data unsent look like those of one that waits.
 func TestStalledClientsYieldTheBudget(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := smallServer(newHung())
 		l := servePipes(t, s)
 		for range 120 {
@@ -234,7 +235,7 @@ func TestDepartedClientsYieldTheBudget(t *testing.T) {
 		return &xprt.Call{Msg: msg[:at], Payloads: []xprt.Payload{{Position: at, Data: msg[at:]}}}
 	}
 	t.Run("RDMA", func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			h, g := newHung(), toTCP(t, "")
 			g.Dial = servePipes(t, &stream.Server{Handler: h}).dialFunc
 			f, cache := newFabric(t), drc.New(g, &drc.Config{Filter: nfsbind.NonIdempotent})
@@ -273,7 +274,7 @@ func TestDepartedClientsYieldTheBudget(t *testing.T) {
 		})
 	})
 	t.Run("TCP", func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			f := newFabric(t)
 			f.serve(t, newHung())
 			l := servePipes(t, smallServer(drc.New(toRDMA(t, f), nil)))
@@ -300,7 +301,7 @@ func TestCallbackReplyPassesBlockedCalls(t *testing.T) {
 		"more than the budget":      {200, writeOf(ioSize), false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				f, h := newFabric(t), newHung()
 				back := f.serve(t, h)
 				s := smallServer(toRDMA(t, f))
@@ -343,7 +344,7 @@ func TestSilenceInsideARecord(t *testing.T) {
 		"between fragments": slices.Concat(words(8), words(1, rpcmsg.TypeCall)),
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				s := smallServer(xprt.HandlerFunc(native))
 				w := servePipes(t, s).dial()
 				call := null(1)
@@ -374,7 +375,7 @@ func TestTricklingClientsYieldTheBudget(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				f := newFabric(t)
 				f.serve(t, xprt.HandlerFunc(native))
 				l := servePipes(t, smallServer(toRDMA(t, f)))
@@ -402,7 +403,7 @@ func TestTricklingClientsYieldTheBudget(t *testing.T) {
 
 // Each call makes room for a reply of unknown length twice, as the bridge's search for MOUNT does.
 func TestSecondGatewayAfterARefusal(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const program, clients = 100005, 20
 		refusing, serving := newFabric(t), newFabric(t)
 		refusing.serve(t, stream.Route(nil, nil))
@@ -427,7 +428,7 @@ func TestSecondGatewayAfterARefusal(t *testing.T) {
 }
 
 func TestLongRecordInFragments(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		h := newHung()
 		s := smallServer(h)
 		w := servePipes(t, s).dial()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
@@ -40,7 +41,7 @@ func (h hooked) Inline(_, _, _ uint32) bool { return h.inline() }
 func inEachPlace(t *testing.T, run func(t *testing.T, inline bool, place string)) {
 	for _, place := range []string{"Accept", "Inline", "handler", "Done"} {
 		for _, inline := range []bool{false, true} {
-			t.Run(place, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { run(t, inline, place) }) })
+			t.Run(place, func(t *testing.T) { bubble.Test(t, func(t *testing.T) { run(t, inline, place) }) })
 		}
 	}
 }
@@ -100,7 +101,7 @@ func TestGoexitCostsOnlyItsConnection(t *testing.T) {
 }
 
 func TestGoexitInDialCostsOnlyItsCall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		g, server := toTCP(t, ""), servePipes(t, &stream.Server{Handler: xprt.HandlerFunc(native)})
 		var dials atomic.Int32
 		g.Dial = func(ctx context.Context, addr string) (net.Conn, error) {
@@ -119,7 +120,7 @@ func TestKeptRequestIsSpoiled(t *testing.T) {
 	if !race.Enabled {
 		t.Skip("requests are reused unless the race detector is on")
 	}
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		kept := map[*xprt.Request][]byte{}
 		w := servePipes(t, &stream.Server{Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
 			kept[req] = req.Msg
@@ -151,7 +152,7 @@ func (h stuckLog) Handle(context.Context, slog.Record) error {
 }
 
 func TestStuckLoggerStopsNothing(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		h := stuckLog{closed: make(chan struct{})}
 		defer close(h.closed)
 		w := servePipes(t, &stream.Server{Telemetry: xprt.Telemetry{Logger: slog.New(h)}, Handler: xprt.HandlerFunc(func(context.Context, *xprt.Request, *xprt.Response) {})}).dial()

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/drc"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
@@ -56,7 +57,7 @@ func TestToRDMAPassesRepeatsOn(t *testing.T) {
 	for name, call := range map[string][]byte{"REMOVE": remove(1), "READ": read(1, 50000), "WRITE": write(1, 50000)} {
 		for drops := int32(1); drops <= 3; drops++ {
 			t.Run(name, func(t *testing.T) {
-				synctest.Test(t, func(t *testing.T) {
+				bubble.Test(t, func(t *testing.T) {
 					f := newFabric(t)
 					var copies, others atomic.Int32
 					back := f.serve(t, xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
@@ -100,7 +101,7 @@ func TestToRDMAPassesRepeatsOn(t *testing.T) {
 
 // The server runs every copy, each for longer than the client waits between repeats.
 func TestSlowCallGetsItsFirstReply(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		f := newFabric(t)
 		var copies atomic.Uint32
 		f.serve(t, xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
@@ -120,7 +121,7 @@ func TestSlowCallGetsItsFirstReply(t *testing.T) {
 }
 
 func TestToTCPPassesOnARepeatFromRDMA(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		g, servers := pipeToTCP(t)
 		f := newFabric(t)
 		s := f.serve(t, drc.New(g, &drc.Config{Filter: nfsbind.NonIdempotent}))
@@ -138,7 +139,7 @@ func TestToTCPPassesOnARepeatFromRDMA(t *testing.T) {
 }
 
 func TestToTCPPassesOnARepeatFromTCP(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		g, servers := pipeToTCP(t)
 		w := servePipes(t, &stream.Server{Handler: g}).dial()
 		call := write(1, 50000)
@@ -161,7 +162,7 @@ func TestToTCPPassesOnARepeatFromTCP(t *testing.T) {
 func TestRepeatOfASignedCallDisconnects(t *testing.T) {
 	header := rpcmsg.Call{XID: 1, Method: rpcmsg.Method{Program: nfsProgram, Version: 3}, Cred: rpcmsg.Auth{Flavor: rpcmsg.AuthGSS, Body: words(1, 0, 7, 1, 0)}}
 	for _, rdma := range []bool{false, true} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			f := newFabric(t)
 			f.serve(t, xprt.HandlerFunc(func(ctx context.Context, _ *xprt.Request, _ *xprt.Response) { <-ctx.Done() }))
 			s := &stream.Server{Handler: toRDMA(t, f)}
@@ -177,7 +178,7 @@ func TestRepeatOfASignedCallDisconnects(t *testing.T) {
 
 // A repeat of a call that has been answered must not count for another client's call.
 func TestRepeatEndsWithItsCall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		g, servers := pipeToTCP(t)
 		front := servePipes(t, &stream.Server{Handler: drc.New(g, &drc.Config{Filter: nfsbind.NonIdempotent})})
 		hasty, patient := front.dial(), front.dial()

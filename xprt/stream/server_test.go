@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/nfsbind"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
@@ -149,7 +150,7 @@ func TestServerSurvivesItsHooks(t *testing.T) {
 }
 
 func TestServerLimits(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		g := newGate()
 		var refuse atomic.Bool
 		l := servePipes(t, &stream.Server{Handler: g, MaxCalls: 2, MaxConns: 1, Accept: func(net.Conn) error {
@@ -185,7 +186,7 @@ func TestServerLimits(t *testing.T) {
 }
 
 func TestServerCloseEndsAnAcceptThatReads(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := &stream.Server{Handler: newGate(), Accept: func(c net.Conn) error {
 			_, err := c.Read(make([]byte, 1)) // as a TLS handshake would
 			return err
@@ -198,7 +199,7 @@ func TestServerCloseEndsAnAcceptThatReads(t *testing.T) {
 }
 
 func TestServerDropsAClientThatStopsReading(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		w := servePipes(t, &stream.Server{Handler: xprt.HandlerFunc(native)}).dial()
 		w.put(t, read(1, 1000))
 		for range 10 { // slow is not stalled
@@ -213,7 +214,7 @@ func TestServerDropsAClientThatStopsReading(t *testing.T) {
 }
 
 func TestServerShutdown(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		g := newGate()
 		s := &stream.Server{Handler: g}
 		l := servePipes(t, s)
@@ -243,7 +244,7 @@ func FuzzGateways(f *testing.F) {
 		f.Add(slices.Concat(words(1<<31|uint32(len(msg))), msg, words(8), msg[:8], words(1<<31|uint32(len(msg)-8)), msg[8:]))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			net := newFabric(t)
 			serveSerially(t, net.listen(t, &stream.Config{Binding: nfsbind.New(nil)}), func(call []byte) []byte {
 				return success(xidOf(call), call[rpcmsg.MinCallLen:])

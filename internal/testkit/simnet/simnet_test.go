@@ -9,10 +9,10 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/packetio"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 const sender, receiver = "192.0.2.1", "192.0.2.2"
@@ -34,7 +34,7 @@ func send(t *testing.T, s packetio.Socket, b []byte) {
 
 // run sends numbered packets and returns those that arrive.
 func run(t *testing.T, cfg Config) (arrived [][]byte, stats Stats) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := New(cfg)
 		from, to := open(t, n, sender), open(t, n, receiver)
 		for i := range uint64(2000) {
@@ -77,7 +77,7 @@ func TestJitterKeepsTheOrder(t *testing.T) {
 }
 
 func TestClosedPortAnswersAfterARoundTrip(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := New(Config{Faults: Faults{Delay: time.Second}})
 		n.Host(receiver)
 		s, start := open(t, n, sender), time.Now()

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 type refusal struct {
@@ -22,7 +24,7 @@ func newQueue(limit int) (*Queue[int], chan refusal) {
 }
 
 func TestEachRequestLeavesOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		q, refused := newQueue(3)
 		for r, want := range []error{nil, nil, nil, ErrFull} {
 			if err := q.Offer(r); err != want {
@@ -55,7 +57,7 @@ func TestEachRequestLeavesOnce(t *testing.T) {
 }
 
 func TestEveryWaiterWakes(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		q, _ := newQueue(8)
 		results := make(chan error, 6)
 		for range cap(results) {
@@ -77,7 +79,7 @@ func TestEveryWaiterWakes(t *testing.T) {
 }
 
 func TestWarningsAreLimitedAndDoNotEndAccept(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		q, _ := newQueue(1)
 		var got []error
 		for _, err := range []error{io.EOF, io.ErrNoProgress, io.ErrClosedPipe} {

@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"weak"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
 
@@ -33,7 +34,7 @@ type rig struct {
 }
 
 func withRig(t *testing.T, test func(*rig)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		r := &rig{t: t, writable: make(chan struct{})}
 		r.Init(nil, r, verbs.QPConfig{SendDepth: 8}, 1<<(verbs.OpLocalInv+1)-1)
 		r.SetReady(1)

@@ -13,7 +13,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/oiweiwei/gokrb5.fork/v9/iana/errorcode"
@@ -21,6 +20,7 @@ import (
 	"github.com/oiweiwei/gokrb5.fork/v9/messages"
 	"github.com/oiweiwei/gokrb5.fork/v9/types"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/krb5test"
 	"github.com/xprtrdma/xprtrdma/xprt/gss"
 )
@@ -83,7 +83,7 @@ func TestCallersName(t *testing.T) {
 }
 
 func TestErrorsNameCauseAndCure(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		rekeyed, elsewhere := krb5test.New(t, server, 18), krb5test.New(t, "nfs/other", 18)
 		r, dir := krb5test.New(t, server, 18), t.TempDir()
 		stored := string(must(os.ReadFile(r.Keytab)))
@@ -128,7 +128,7 @@ func TestErrorsNameCauseAndCure(t *testing.T) {
 }
 
 func TestTicketIsHonouredThroughTheClockSkew(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		r := krb5test.New(t, server, 18)
 		held, a := must(loadCache(r.Login(t, "alice", time.Hour))).tickets[0], must(NewAcceptor(r.Keytab))
 		time.Sleep(time.Hour + 4*time.Minute)
@@ -157,7 +157,7 @@ func TestInitiatorKeepsToItsPrincipal(t *testing.T) {
 }
 
 func TestServerMustProveItself(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		r := krb5test.New(t, server, 18)
 		i, a := &Initiator{Cache: r.Login(t, "alice", time.Hour)}, must(NewAcceptor(r.Keytab))
 		token, _, _ := i.Initiate(t.Context(), target)

@@ -5,6 +5,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 type counting struct{ bytes atomic.Int64 }
@@ -27,7 +29,7 @@ func TestClasses(t *testing.T) {
 }
 
 func TestIdleMemoryIsBoundedAndGoesBack(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var alloc counting
 		p := New(&alloc, 2048)
 		get := func() []byte {

@@ -9,12 +9,14 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 var errClosed = errors.New("closed")
 
 func TestStop(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := New[int](2, errClosed)
 		l, _ := net.Pipe()
 		serve := func() error { return s.Serve(l, func() error { _, err := l.Read(make([]byte, 1)); return err }) }
@@ -51,7 +53,7 @@ func TestStop(t *testing.T) {
 }
 
 func TestAwaitDetachedLastsWhileThereIsProgress(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := New[int](1, errClosed)
 		for i := range 6 {
 			if detach, _ := s.Attach(); i > 0 { // the first is stuck

@@ -3,15 +3,15 @@ package observe
 import (
 	"context"
 	"testing"
-	"testing/synctest"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
 // Calls that end without ever waiting, as at their deadline, must not queue without bound.
 func TestLosslessQueueIsBounded(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		letGo := make(chan struct{})
 		defer close(letGo)
 		o := New(Settings{Lossless: true, Hook: func(context.Context, *trace.Record) { <-letGo }}, Source{Role: Client})

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
@@ -16,6 +15,7 @@ import (
 	oteltrace "go.opentelemetry.io/otel/trace"
 
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 )
 
@@ -60,7 +60,7 @@ func TestFileOperations(t *testing.T) {
 		"only what is kept": {-1, false, true, []string{"Open secret", "Open>Write secret NOSPC and why", "Open>Write>op NFS3ERR_NOSPC"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				ended := tracetest.NewSpanRecorder()
 				settings := Settings{
 					TracerProvider: sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(ended)), TraceOneIn: tc.oneIn,

@@ -6,11 +6,11 @@ import (
 	"reflect"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/xprtrdma/xprtrdma/internal/flight"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 )
@@ -77,7 +77,7 @@ func TestReplyDecidesWhatIsAnError(t *testing.T) {
 
 // The entry has room for two requests, and the rest must come back around them.
 func TestEntryGivesBackEveryRequestInOrder(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		recorder := trace.NewRecorder(nil)
 		first := open(t, Settings{Recorder: recorder}, Client)
 		second := first.o.Open(queuePair{nil, 3, 4}, first.lock, new(Counters))
@@ -113,7 +113,7 @@ func TestEntryGivesBackEveryRequestInOrder(t *testing.T) {
 }
 
 func TestKeptCallHasOnlyRecentLosses(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		recorder := trace.NewRecorder(nil)
 		c := open(t, Settings{Recorder: recorder}, Client)
 		var retransmits atomic.Uint64

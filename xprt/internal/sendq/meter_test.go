@@ -2,9 +2,9 @@ package sendq_test
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
@@ -105,7 +105,7 @@ func TestMeter(t *testing.T) {
 		"long path, where metering rests": {5 * time.Millisecond, 40 * time.Millisecond, 32},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				const total, settled = 400 * mib, 100 * mib
 				var (
 					p, data, start = newPath(c.roundTrip), make([]byte, mib), time.Now()
@@ -160,7 +160,7 @@ func TestMeter(t *testing.T) {
 
 func TestMeterKeepsTheRateOfReadsAndWrites(t *testing.T) {
 	for _, roundTrip := range []time.Duration{10 * time.Microsecond, 400 * time.Microsecond, 900 * time.Microsecond, 20 * time.Millisecond} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			const total = 2000
 			p, data, start := newPath(roundTrip), make([]byte, mib), time.Now()
 			p.overTCP = true

@@ -3,12 +3,13 @@ package serve
 import (
 	"slices"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 func TestWhenRepeatsArePassedOn(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var s Repeats
 		var passed []time.Duration
 		began := time.Now()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/faulty"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/verbs"
@@ -209,7 +210,7 @@ func playLiveness(t *testing.T, s *livenessScenario) (r *livenessRun) {
 			r.problem("%v", p)
 		}
 	}()
-	synctest.Test(t, func(*testing.T) { r.play() })
+	bubble.Test(t, func(*testing.T) { r.play() })
 	return r
 }
 

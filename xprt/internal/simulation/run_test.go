@@ -17,6 +17,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/xprtrdma/xprtrdma/internal/loadgen/testprog"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/faulty"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/simnet"
 	"github.com/xprtrdma/xprtrdma/trace"
@@ -69,7 +70,7 @@ func play(t *testing.T, s *scenario) (r *run) {
 			r.problem("%v", p)
 		}
 	}()
-	synctest.Test(t, func(*testing.T) { r.play() })
+	bubble.Test(t, func(*testing.T) { r.play() })
 	return r
 }
 

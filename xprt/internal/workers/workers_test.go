@@ -5,6 +5,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 )
 
 // A bubble fails its test if a worker is left when it ends.
@@ -21,7 +23,7 @@ func (p *Pool) countIdle() int {
 }
 
 func TestPoolGrowsAndShrinks(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var p Pool
 		for range 10 {
 			p.Run(task(func() { time.Sleep(time.Second) }))
@@ -45,7 +47,7 @@ func TestPoolGrowsAndShrinks(t *testing.T) {
 }
 
 func TestRunAfterGoexitAndClose(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var p Pool
 		ran := make(chan struct{})
 		signal := task(func() { ran <- struct{}{} })

@@ -8,12 +8,12 @@ import (
 	"runtime"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
 
 	"github.com/xprtrdma/xprtrdma/internal/loopback"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/trace"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/iwarp"
@@ -127,7 +127,7 @@ func TestMismatch(t *testing.T) {
 		{Config{Mode: Bandwidth, Duplex: true}, Config{Mode: Bandwidth}, "needs duplex too"},
 	} {
 		tc.client.Count, tc.client.Timeout = 3, time.Second
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			client, server := runBoth(t.Context(), t, memlink.New(), tc.client, tc.server)
 			if err := errors.Join(client.err, server.err); err == nil || !strings.Contains(err.Error(), tc.want) {
 				t.Errorf("got error %v, want one with %q", err, tc.want)
@@ -183,7 +183,7 @@ func TestCancelStopsCleanly(t *testing.T) {
 }
 
 func TestSilentClientTimesOut(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		cfg := Config{Pinged: func([]byte, time.Duration) { time.Sleep(time.Hour) }}
 		if _, server := runBoth(t.Context(), t, memlink.New(), cfg, Config{Timeout: time.Minute}); !errors.Is(server.err, os.ErrDeadlineExceeded) {
 			t.Errorf("got error %v", server.err)

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 
 	"go.opentelemetry.io/contrib/exporters/autoexport"
 	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
@@ -22,9 +23,15 @@ import (
 
 func getenv(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
+// settingsMu guards settings that the whole process shares: the variables that withEnv
+// changes, and autoexport's fallback producer. Tests run several commands at once.
+var settingsMu sync.Mutex
+
 // withEnv runs f with some variables changed, since autoexport and the SDK take
-// those settings in no other way.
+// those settings in no other way. It holds settingsMu while f runs.
 func withEnv[T any](changes map[string]string, f func() (T, error)) (T, error) {
+	settingsMu.Lock()
+	defer settingsMu.Unlock()
 	for name, value := range changes {
 		defer os.Setenv(name, os.Getenv(name)) //nolint:errcheck // the name is a constant, and the value came from there
 		if err := os.Setenv(name, value); err != nil {
@@ -132,9 +139,11 @@ func bucketsSuit() bool {
 }
 
 func metricReaders(ctx context.Context, buckets sdkmetric.Producer, warn func(error)) (readers []sdkmetric.Reader) {
-	autoexport.WithFallbackMetricProducer(func(context.Context) (sdkmetric.Producer, error) { return buckets, nil })
 	for _, env := range signal("METRICS").exporters([]string{"otlp", "prometheus", "console"}, warn) {
-		reader, err := withEnv(env, func() (sdkmetric.Reader, error) { return autoexport.NewMetricReader(ctx) })
+		reader, err := withEnv(env, func() (sdkmetric.Reader, error) {
+			autoexport.WithFallbackMetricProducer(func(context.Context) (sdkmetric.Producer, error) { return buckets, nil })
+			return autoexport.NewMetricReader(ctx)
+		})
 		if err != nil {
 			warn(fmt.Errorf("cannot export metrics: %w", err))
 			continue

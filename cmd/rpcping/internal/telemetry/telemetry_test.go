@@ -339,3 +339,26 @@ func TestStatusServer(t *testing.T) {
 		t.Error("a second server took the address")
 	}
 }
+
+// Start changes settings of the whole process, which commands that start together must not
+// race on or leave changed.
+func TestStartsTogether(t *testing.T) {
+	t.Setenv("OTEL_TRACES_SAMPLER", "always_on")
+	var wg sync.WaitGroup
+	for range 8 {
+		file := filepath.Join(t.TempDir(), "trace")
+		wg.Go(func() {
+			tel, err := Start(t.Context(), Config{TraceFile: file, Warn: func(err error) { t.Error(err) }})
+			if err == nil {
+				err = tel.Close()
+			}
+			if err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	if got := os.Getenv("OTEL_TRACES_SAMPLER"); got != "always_on" {
+		t.Errorf("OTEL_TRACES_SAMPLER is left as %q", got)
+	}
+}

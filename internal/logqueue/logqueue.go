@@ -103,6 +103,14 @@ func (q *Queue) Wait(ctx context.Context) {
 	}
 }
 
+// Flush gives the handler a second to take the records so far. The queue's owner
+// calls it when it closes, so that a program that then exits has its last records.
+func (q *Queue) Flush() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	q.Wait(ctx)
+}
+
 // Dropped counts the records that were lost to a full queue or to a panic.
 func (q *Queue) Dropped() uint64 {
 	if q == nil {

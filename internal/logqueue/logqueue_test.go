@@ -66,3 +66,17 @@ func TestLesserRecordsLeaveRoomBehindAStuckHandler(t *testing.T) {
 		}
 	})
 }
+
+func TestFlushGivesUpOnAStuckHandler(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
+		letGo := make(chan struct{})
+		defer close(letGo)
+		q := New(slog.New(handler{take: func(slog.Record) { <-letGo }}))
+		q.Log(slog.LevelWarn, "cannot accept")
+		began := time.Now()
+		q.Flush()
+		if waited := time.Since(began); waited != time.Second {
+			t.Errorf("Flush waited for %v", waited)
+		}
+	})
+}

@@ -69,6 +69,14 @@ func (s *Server) init() {
 	rand.Read(s.secret[:])
 }
 
+// Close gives the Logger a second to take its last records. Call it after the
+// servers that use s have stopped. It is not needed without a Logger.
+func (s *Server) Close() error {
+	s.once.Do(s.init)
+	s.log.Flush()
+	return nil
+}
+
 // Inline makes the Server an [xprt.InlineHandler] for whatever its handlers run inline.
 func (s *Server) Inline(program, version, procedure uint32) bool {
 	inline := func(h xprt.Handler) bool {

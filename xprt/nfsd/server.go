@@ -182,9 +182,10 @@ func (c *Config) complete() error {
 // their locks from the next server with that [Info.StateDir].
 func (s *Server) Close() error {
 	s.state.close()
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	s.log.Wait(ctx)
+	if front, ok := s.front.(*gss.Server); ok {
+		_ = front.Close() // It has no error to give.
+	}
+	s.log.Flush()
 	s.spans.Close()
 	if s.metrics != nil {
 		return s.metrics.Unregister()

@@ -173,5 +173,6 @@ func (l *Listener) Close() error {
 	l.closeLanes()
 	l.cancel(errClosed)
 	<-l.served
+	l.log.queue.Flush()
 	return err
 }

@@ -3,6 +3,7 @@ package stream_test
 import (
 	"bytes"
 	"context"
+	"io"
 	"log/slog"
 	"net"
 	"runtime"
@@ -163,4 +164,45 @@ func TestStuckLoggerStopsNothing(t *testing.T) {
 			}
 		})
 	})
+}
+
+// slowLog is a log's output that takes its time over each record.
+type slowLog struct{ records atomic.Int32 }
+
+func (l *slowLog) Write(p []byte) (int, error) {
+	time.Sleep(100 * time.Millisecond)
+	l.records.Add(1)
+	return len(p), nil
+}
+
+func TestCloseWaitsForTheLog(t *testing.T) {
+	for name, open := range map[string]func(*testing.T, *slog.Logger) (xprt.Handler, io.Closer){
+		"ToTCP": func(_ *testing.T, log *slog.Logger) (xprt.Handler, io.Closer) {
+			g := &stream.ToTCP{Logger: log}
+			return g, g
+		},
+		"ToRDMA": func(_ *testing.T, log *slog.Logger) (xprt.Handler, io.Closer) {
+			g := &stream.ToRDMA{Config: &xprt.Config{Telemetry: xprt.Telemetry{Logger: log}}}
+			return g, g
+		},
+		"Listener": func(t *testing.T, log *slog.Logger) (lanes xprt.Handler, l io.Closer) {
+			l = newFabric(t).listen(t, &stream.Config{
+				Server: &xprt.Server{Telemetry: xprt.Telemetry{Logger: log}},
+				Wrap:   func(h xprt.Handler) xprt.Handler { lanes = h; return h },
+			})
+			return lanes, l
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
+				var out slowLog
+				h, c := open(t, slog.New(slog.NewTextHandler(&out, &slog.HandlerOptions{Level: slog.LevelWarn})))
+				h.ServeRPC(t.Context(), &xprt.Request{Msg: null(1)[:12]}, new(xprt.Response))
+				c.Close()
+				if n := out.records.Load(); n != 1 {
+					t.Errorf("%d records were written when Close returned, want the one of the bad call", n)
+				}
+			})
+		})
+	}
 }

@@ -113,7 +113,7 @@ func (s *Server) init() {
 	s.memory = newMemory(cmp.Or(s.MemoryBudget, max(256<<20, 8*longest)) / 2)
 	s.life = lifecycle.New[*link](cmp.Or(s.MaxConns, 1024), xprt.ErrServerClosed)
 	s.config = linkConfig{
-		handler: s.Handler, maxCalls: cmp.Or(s.MaxCalls, defaultMaxCalls), maxMessage: maxMessage, log: &logger{s.observer.Log},
+		handler: s.Handler, maxCalls: cmp.Or(s.MaxCalls, defaultMaxCalls), maxMessage: maxMessage, log: &logger{log: s.observer.Log},
 		server: &s.counters, workers: &s.workers, memory: s.memory, ioTimeout: cmp.Or(s.IOTimeout, 30*time.Second),
 	}
 }

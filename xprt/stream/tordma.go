@@ -225,6 +225,7 @@ func (g *ToRDMA) Dial(ctx context.Context) (net.Conn, error) {
 func (g *ToRDMA) Close() error {
 	g.once.Do(g.init)
 	g.sessions.close()
+	g.log.queue.Flush()
 	return nil
 }
 

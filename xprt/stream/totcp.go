@@ -113,10 +113,12 @@ func (g *ToTCP) ServeRPC(ctx context.Context, req *xprt.Request, resp *xprt.Resp
 }
 
 // Close ends the connections to the server and those of their clients, now and
-// from now on. It is not needed for a connection whose client has gone.
+// from now on, and gives the Logger a second to take its last records. It is not
+// needed for a connection whose client has gone.
 func (g *ToTCP) Close() error {
 	g.once.Do(g.init)
 	g.relay.sessions.close()
+	g.relay.log.queue.Flush()
 	return nil
 }
 

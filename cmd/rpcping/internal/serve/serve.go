@@ -64,7 +64,9 @@ func setupServe(fs *cli.Flags) cli.RunFunc {
 			return err
 		}
 		if acceptor != nil {
-			s.Handler = &gss.Server{Acceptor: acceptor, Handler: s.Handler, Least: kerberos.Service, Logger: e.Logger(slog.LevelWarn)}
+			front := &gss.Server{Acceptor: acceptor, Handler: s.Handler, Least: kerberos.Service, Logger: e.Logger(slog.LevelWarn)}
+			defer front.Close()
+			s.Handler = front
 		}
 		return serveUntilDone(ctx, e, s, addr, *limits.Drain)
 	}

@@ -103,7 +103,20 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := &stream.Server{Handler: xprt.HandlerFunc(func(_ context.Context, req *xprt.Request, resp *xprt.Response) {
+	// The server answers calls without arguments only once they hold all the credits.
+	const connections, credits = 2, 4
+	var holding atomic.Int32
+	allHeld := make(chan struct{})
+	server := &stream.Server{Handler: xprt.HandlerFunc(func(ctx context.Context, req *xprt.Request, resp *xprt.Response) {
+		if len(req.Msg) == rpcmsg.MinCallLen {
+			if holding.Add(1) == connections*credits {
+				close(allHeld)
+			}
+			select {
+			case <-allHeld:
+			case <-ctx.Done():
+			}
+		}
 		resp.Msg = append(rpcmsg.AppendAccepted(resp.Msg, binary.BigEndian.Uint32(req.Msg), rpcmsg.Success), req.Msg[rpcmsg.MinCallLen:]...)
 	})}
 	var wg sync.WaitGroup
@@ -120,7 +133,7 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 		}
 		return conn, err
 	}
-	c, err := xprt.DialTCP(t.Context(), dial, l.Addr().String(), &xprt.Config{Connections: 2, Credits: 4, Reconnects: xprt.ReconnectForever, MaxBackoff: time.Millisecond})
+	c, err := xprt.DialTCP(t.Context(), dial, l.Addr().String(), &xprt.Config{Connections: connections, Credits: credits, Reconnects: xprt.ReconnectForever, MaxBackoff: time.Millisecond})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -158,6 +171,17 @@ func TestTCPCallsUnderFaults(t *testing.T) {
 					t.Errorf("%d bytes came back as %d others: %v", len(data), len(got), err)
 				}
 				reply.Release()
+			}
+		})
+	}
+	calling.Wait()
+
+	// A call that timed out keeps its credit until its reply comes. These calls need
+	// every credit, so they end only after the last such reply.
+	for range connections * credits {
+		calling.Go(func() {
+			if err := tcpTry(c, tcpQuick, time.Minute); err != nil {
+				t.Errorf("a credit did not come back: %v", err)
 			}
 		})
 	}

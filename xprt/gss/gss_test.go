@@ -29,6 +29,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/faulty"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/krb5test"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/slowlog"
 	"github.com/xprtrdma/xprtrdma/verbs"
 	"github.com/xprtrdma/xprtrdma/verbs/memlink"
 	"github.com/xprtrdma/xprtrdma/xprt"
@@ -693,23 +694,14 @@ func TestLongMessagesAreNotSealedOnTheReader(t *testing.T) {
 	must(0, calls.Wait())
 }
 
-// slowLog is a log's output that takes its time over each record.
-type slowLog struct{ records atomic.Int32 }
-
-func (l *slowLog) Write(p []byte) (int, error) {
-	time.Sleep(100 * time.Millisecond)
-	l.records.Add(1)
-	return len(p), nil
-}
-
 func TestCloseWaitsForTheLog(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
-		var out slowLog
+		var out slowlog.Writer
 		s := &gss.Server{Logger: slog.New(slog.NewTextHandler(&out, nil))}
 		unsigned := rpcmsg.Call{XID: 1, Method: rpcmsg.Method{Procedure: 1}}
 		s.ServeRPC(t.Context(), &xprt.Request{Msg: unsigned.Append(nil)}, new(xprt.Response))
 		s.Close()
-		if n := out.records.Load(); n != 1 {
+		if n := out.Records.Load(); n != 1 {
 			t.Errorf("%d records were written when Close returned, want the one of the refusal", n)
 		}
 	})

@@ -15,6 +15,7 @@ import (
 	"github.com/xprtrdma/xprtrdma/internal/race"
 	"github.com/xprtrdma/xprtrdma/internal/rpcmsg"
 	"github.com/xprtrdma/xprtrdma/internal/testkit/bubble"
+	"github.com/xprtrdma/xprtrdma/internal/testkit/slowlog"
 	"github.com/xprtrdma/xprtrdma/xprt"
 	"github.com/xprtrdma/xprtrdma/xprt/stream"
 )
@@ -166,15 +167,6 @@ func TestStuckLoggerStopsNothing(t *testing.T) {
 	})
 }
 
-// slowLog is a log's output that takes its time over each record.
-type slowLog struct{ records atomic.Int32 }
-
-func (l *slowLog) Write(p []byte) (int, error) {
-	time.Sleep(100 * time.Millisecond)
-	l.records.Add(1)
-	return len(p), nil
-}
-
 func TestCloseWaitsForTheLog(t *testing.T) {
 	for name, open := range map[string]func(*testing.T, *slog.Logger) (xprt.Handler, io.Closer){
 		"ToTCP": func(_ *testing.T, log *slog.Logger) (xprt.Handler, io.Closer) {
@@ -195,11 +187,11 @@ func TestCloseWaitsForTheLog(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			bubble.Test(t, func(t *testing.T) {
-				var out slowLog
+				var out slowlog.Writer
 				h, c := open(t, slog.New(slog.NewTextHandler(&out, &slog.HandlerOptions{Level: slog.LevelWarn})))
 				h.ServeRPC(t.Context(), &xprt.Request{Msg: null(1)[:12]}, new(xprt.Response))
 				c.Close()
-				if n := out.records.Load(); n != 1 {
+				if n := out.Records.Load(); n != 1 {
 					t.Errorf("%d records were written when Close returned, want the one of the bad call", n)
 				}
 			})
